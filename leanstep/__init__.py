@@ -1,0 +1,41 @@
+"""Run the same PyTorch training inside a memory budget."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from leanstep.errors import DoesNotFitError, LeanstepError, UsageError
+from leanstep.plans import Plan
+from leanstep.report import Report
+
+if TYPE_CHECKING:
+    from leanstep.api import plan
+    from leanstep.engine.step import StepResult
+    from leanstep.trainer import LeanTrainer
+    from leanstep.watcher import watch
+
+__version__ = "0.1.0"
+__all__ = [
+    "DoesNotFitError",
+    "LeanTrainer",
+    "LeanstepError",
+    "Plan",
+    "Report",
+    "StepResult",
+    "UsageError",
+    "plan",
+    "watch",
+]
+
+# These import torch, which `leanstep --help` must not wait for.
+_LAZY = {
+    "LeanTrainer": "leanstep.trainer",
+    "StepResult": "leanstep.engine.step",
+    "plan": "leanstep.api",
+    "watch": "leanstep.watcher",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'leanstep' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

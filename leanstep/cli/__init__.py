@@ -1,0 +1,1 @@
+"""The commands, and loading their targets."""

@@ -1,0 +1,1 @@
+"""What surrounds the step: epochs, progress, saving and resuming."""

@@ -1,0 +1,1 @@
+"""Observes a step's memory. Knows no strategy."""

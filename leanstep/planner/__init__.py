@@ -1,0 +1,1 @@
+"""Predicts, measures, searches, verifies and explains."""

@@ -1,0 +1,1 @@
+"""Shows a report. Reads nothing else."""

@@ -1,0 +1,150 @@
+"""Capture and restore what a forward pass may change besides its outputs."""
+
+import random
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+_GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
+_MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
+_CONTAINERS = (list, dict, set, deque)
+_DEEPEST = 3
+_LARGEST_CONTAINER = 4096  # larger ones are data, such as a vocabulary
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, numpy.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, numpy.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _same_state(first: Any, second: Any) -> bool:
+    if isinstance(first, torch.Tensor):
+        return first.numpy().tobytes() == second.numpy().tobytes()
+    if isinstance(first, tuple) and isinstance(first[1], numpy.ndarray):
+        return first[2:] == second[2:] and numpy.array_equal(first[1], second[1])
+    return bool(first == second) if isinstance(first, tuple) else repr(first) == repr(second)
+
+
+def torch_generators(device: torch.device) -> list[Any]:
+    if device.type != "cuda":
+        return [torch.default_generator]
+    torch.cuda.init()
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]
+
+
+def global_generators(device: torch.device) -> list[Any]:
+    """torch's, then the `random` and `numpy.random` modules, which act as generators."""
+    return [*torch_generators(device), random, numpy.random]
+
+
+class RandomState:
+    def __init__(self, generators: Iterable[Any]) -> None:
+        self.states = [(generator, _generator_state(generator)) for generator in generators]
+
+    def restore(self) -> None:
+        for generator, state in self.states:
+            _set_generator_state(generator, state)
+
+    def advanced(self) -> list[Any]:
+        """The generators that have been drawn from since."""
+        return [g for g, state in self.states if not _same_state(state, _generator_state(g))]
+
+
+class Attributes:
+    """The attributes of modules, and the containers and plain objects that those hold.
+
+    Tensors are held by reference, so a rebound buffer is restored and one changed in place is not.
+    """
+
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]], others: Iterable[Any] = ()) -> None:
+        self.generators: list[Any] = []
+        self.tensors: dict[torch.Tensor, str] = {}  # buffers and plain tensor attributes
+        self._copies: list[tuple[str, Any, Any]] = []
+        self._seen: set[int] = set()
+        for name, module in modules:
+            prefix, attributes = f"{name}." if name else "", vars(module)
+            self._copies.append((prefix, attributes, attributes.copy()))
+            self._visit(prefix, module._buffers, 0)
+            for key in attributes.keys() - _MODULE_PLUMBING:
+                self._visit(prefix + key, attributes[key], 0)
+        for other in others:
+            self._visit(type(other).__name__, other, 0)
+
+    def _visit(self, name: str, value: Any, depth: int) -> None:
+        if value is None or isinstance(value, int | float | str) or id(value) in self._seen:
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            if not isinstance(value, nn.Parameter):
+                self.tensors[value] = name
+        elif isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif depth > _DEEPEST:
+            return
+        elif isinstance(value, (*_CONTAINERS, tuple)):
+            self._visit_container(name, value, depth)
+        elif not callable(value) and type(getattr(value, "__dict__", None)) is dict and _is_data(value):
+            self._visit(name + ".", vars(value), depth)
+
+    def _visit_container(self, name: str, value: Any, depth: int) -> None:
+        if len(value) > _LARGEST_CONTAINER:
+            return
+        if not isinstance(value, tuple):
+            self._copies.append((name, value, dict(value) if isinstance(value, dict) else list(value)))
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            self._visit(_child_name(name, key), item, depth + 1)
+
+    def restore(self) -> None:
+        for _, container, before in self._copies:
+            if _changed_keys(container, before):
+                container.clear()
+                refill: Callable[[Any], None] = getattr(container, "extend", None) or container.update
+                refill(before)
+
+    def changed(self) -> list[str]:
+        """Names of whatever was rebound, added or removed since."""
+        return [
+            _child_name(name, key)
+            for name, container, before in self._copies
+            for key in _changed_keys(container, before)
+        ]
+
+
+def _is_data(value: Any) -> bool:
+    """Loggers, loaders, threads and the like have lives of their own, and must not be rewound."""
+    package = type(value).__module__.partition(".")[0]
+    return package not in {"builtins", "logging", "threading", "queue", "torch", "leanstep", "tqdm", "rich"}
+
+
+def _child_name(name: str, key: Any) -> str:
+    return f"{name}{key}" if not name or name.endswith(".") else f"{name}[{key!r}]"
+
+
+def _changed_keys(container: Any, before: Any) -> list[Any]:
+    now = container
+    if not isinstance(container, dict):
+        now, before = dict(enumerate(container)), dict(enumerate(before))
+    if len(now) == len(before) and all(k in before and before[k] is v for k, v in now.items()):
+        return []
+    keys = now.keys() | before.keys()
+    return [k for k in keys if k not in now or k not in before or not _same_value(now[k], before[k])]
+
+
+def _same_value(first: Any, second: Any) -> bool:
+    plain = type(first) is type(second) and type(first) in (int, float, str, torch.Size)
+    return first is second or (plain and first == second)
