@@ -1,0 +1,202 @@
+"""Cut a batch into pieces, weight their losses, and join their outputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from leanstep import marks, trees
+from leanstep.engine import internals
+from leanstep.engine.denominators import Count, Denominators, Site
+from leanstep.engine.faults import PlanViolation
+from leanstep.errors import UsageError
+from leanstep.workload import SplitBatch
+
+Divisor = Literal["nothing", "rows"] | Count  # what a sum over rows is divided by
+Axes = Mapping[trees.Path, int]
+_STRATEGY = "gradient_accumulation"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a batch can be cut, and how its pieces add up."""
+
+    axes: Axes  # each input's batch axis; inputs that have none are left out
+    divisors: tuple[Divisor, ...] = ("rows",)  # one for each kind of term in the loss
+    has_constant: bool = False  # the loss has a term that no row affects
+    outputs: Mapping[trees.Path, int | Divisor] = field(default_factory=dict)  # an axis, or a divisor
+    splitter: SplitBatch | None = None
+    doubt: str = ""  # why the trace alone does not prove that the cut is exact
+    inexact: str = ""  # why it is not exact, where the user has opted in
+    draws_random: bool = False
+
+    def rows(self, batch: Any) -> int:
+        if not self.axes:
+            return 1
+        path, axis = next(iter(self.axes.items()))
+        for key in path:
+            batch = (trees.children(batch) or {})[key]
+        return batch.size(axis) if isinstance(batch, Tensor) else len(batch)
+
+    def sites(self) -> set[Site]:
+        return {d.site for d in (*self.divisors, *self.outputs.values()) if isinstance(d, Count)}
+
+    def take(self, batch: Any, rows: slice | Sequence[int]) -> Any:
+        def part(path: trees.Path, leaf: Any) -> Any:
+            if path not in self.axes:
+                return leaf
+            if isinstance(leaf, list | tuple):
+                return leaf[rows] if isinstance(rows, slice) else type(leaf)(leaf[row] for row in rows)
+            taken = leaf[(slice(None),) * self.axes.get(path, 0) + (rows,)]
+            # The model may call `view` on it, as it could on the whole.
+            return taken.contiguous() if isinstance(leaf, Tensor) and leaf.is_contiguous() else taken
+
+        return trees.map_leaves(part, batch, stop=lambda path, _: path in self.axes)
+
+    def split(self, batch: Any, count: int) -> list[Any]:
+        """At most `count` pieces, the largest first. Give each to `piece` when its turn comes."""
+        if self.splitter is not None:
+            pieces = self.splitter(batch, count)
+            if isinstance(pieces, Tensor | Mapping) or not (pieces := list(pieces or ())):
+                raise UsageError("split_batch(batch, pieces) must return a list of smaller batches.")
+            return pieces
+        rows = self.rows(batch)
+        count = max(1, min(count, rows))
+        size, longer = divmod(rows, count)
+        starts = [index * size + min(index, longer) for index in range(count + 1)]
+        return [slice(start, stop) for start, stop in zip(starts, starts[1:], strict=False)]
+
+    def piece(self, batch: Any, part: Any) -> Any:
+        return part if self.splitter is not None else self.take(batch, part)
+
+
+class Tally:
+    """The weights of one batch's pieces.
+
+    The whole batch's denominator is known only at the last piece, so earlier pieces are weighted
+    against an estimate, and their gradients are corrected if it turns out wrong.
+    """
+
+    def __init__(self, cut: Cut, total_rows: int) -> None:
+        self.cut = cut
+        self._total_rows = total_rows
+        self._lead = next((d for d in cut.divisors if isinstance(d, Count)), cut.divisors[0])
+        self._sites = cut.sites()
+        self._counted: list[dict[Any, float]] = []
+        self._losses: list[Tensor] = []
+        self._outputs: list[Any] = []
+        self._tail: tuple[str, ...] | None = None
+        self._reference = 0.0
+
+    def watcher(self) -> Denominators | None:
+        return Denominators(self._sites) if self._sites else None
+
+    def add(self, loss: Tensor, outputs: Any, rows: int, watcher: Denominators | None, repeats: int = 1) -> None:
+        counts = watcher.counts if watcher is not None else {}
+        if marks.simulated():
+            counted = dict.fromkeys(self._sites, float(rows))
+        else:
+            counted = {site: float(counts.get(site, 0)) for site in self._sites}
+        self._counted += [{**counted, "rows": rows}] * repeats
+        self._losses += [loss.detach()] * repeats
+        self._outputs += [outputs, *(trees.map_tensors(Tensor.clone, outputs) for _ in range(repeats - 1))]
+        if not marks.simulated() and not self.cut.inexact:
+            self._check(loss)
+
+    def _check(self, loss: Tensor) -> None:
+        if self.is_empty():
+            explained = self.cut.has_constant or len(self.cut.divisors) > 1
+            if not explained and loss.item() != 0 and not math.isnan(loss.item()):
+                raise PlanViolation(_STRATEGY, "a piece with nothing to count still has a loss")
+            return
+        tail = internals.scalar_tail(loss)
+        if self._tail not in (None, tail):
+            raise PlanViolation(_STRATEGY, "the loss has other terms in some pieces than in the rest")
+        self._tail = tail
+
+    @property
+    def tail(self) -> tuple[str, ...] | None:
+        return self._tail
+
+    def is_empty(self) -> bool:
+        """Whether the latest piece has nothing to count, so that its mean is 0/0."""
+        return isinstance(self._lead, Count) and self._counted[-1][self._lead.site] == 0
+
+    def total(self) -> float:
+        return sum(_counted(self._lead, counted) for counted in self._counted)
+
+    def weigh(self, total: float | None) -> tuple[float, float]:
+        """The latest piece's weight, and the factor for the gradients so far.
+
+        `total` is the count over the whole batch, once that is known.
+        """
+        if not isinstance(self._lead, Count):
+            if self._lead == "nothing":
+                return 1.0, 1.0
+            reference = total or self._total_rows
+            own = self._counted[-1]["rows"]
+        else:
+            own = 0.0 if self.is_empty() else self._lead.denominator(self._counted[-1][self._lead.site])
+            if total is not None:
+                reference = self._lead.denominator(total)
+            elif own > self._reference:  # a weight above 1 could overflow in fp16
+                reference = own * self._total_rows / self._counted[-1]["rows"]
+            else:
+                reference = self._reference
+        correction = self._reference / reference if self._reference and reference else 1.0
+        self._reference = reference
+        return (own / reference if reference else 0.0), correction
+
+    def check_weights(self) -> None:
+        """One weight per piece is right only if every term of the loss agrees on it."""
+        if self.cut.inexact or not self.total():
+            return
+        lead = self._shares(self._lead)
+        agree = all(
+            abs(a - b) < 1e-6 for d in self.cut.divisors for a, b in zip(lead, self._shares(d), strict=True)
+        )
+        if not agree or (self.cut.has_constant and abs(sum(lead) - 1) > 1e-5):
+            raise PlanViolation(_STRATEGY, "the loss has terms that divide by different counts")
+
+    def _shares(self, divisor: Divisor, total: float | None = None) -> list[float]:
+        if divisor == "nothing":
+            return [1.0] * len(self._counted)
+        counts = [_counted(divisor, counted) for counted in self._counted]
+        total = total or sum(counts)
+        if not total:
+            return [0.0] * (len(counts) - 1) + [1.0]
+        if not isinstance(divisor, Count):
+            return [count / total for count in counts]
+        return [divisor.denominator(count) / divisor.denominator(total) if count else 0.0 for count in counts]
+
+    def loss(self, total: float) -> Tensor:
+        return _weighted(self._losses, self._shares(self._lead, total))
+
+    def outputs(self) -> Any:
+        pieces = [trees.leaves(outputs) for outputs in self._outputs]
+
+        def join(path: trees.Path, first: Any) -> Any:
+            values, rule = [piece.get(path) for piece in pieces], self.cut.outputs.get(path)
+            if rule is None or any(value is None for value in values):
+                return None if not isinstance(first, Tensor) and trees.tensors_in(first) else first
+            return _concatenated(values, rule) if isinstance(rule, int) else _weighted(values, self._shares(rule))
+
+        return trees.map_leaves(join, self._outputs[0])
+
+
+def _counted(divisor: Divisor, counted: dict[Any, float]) -> float:
+    return counted[divisor.site if isinstance(divisor, Count) else "rows"]
+
+
+def _weighted(values: Sequence[Any], shares: Sequence[float]) -> Any:
+    terms = [value if share == 1 else value * share for value, share in zip(values, shares, strict=True) if share]
+    return sum(terms[1:], terms[0]) if terms else torch.zeros_like(torch.as_tensor(values[0]))
+
+
+def _concatenated(values: list[Any], axis: int) -> Any:
+    if len({value.shape[:axis] + value.shape[axis + 1 :] for value in values}) > 1:
+        return values  # a custom splitter padded each piece to its own length
+    return torch.cat(values, axis)

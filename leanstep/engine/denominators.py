@@ -1,0 +1,92 @@
+"""Read what a loss divides by, while it runs. That number is a micro-batch's weight."""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
+
+LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
+SUMS = frozenset({torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero})
+_MEANS = {torch.mean, Tensor.mean, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div}
+_REDUCTIONS = frozenset({*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))})
+_PLUMBING = ("torch.", "leanstep.engine.", "leanstep.strategies.", "leanstep.memory.", "contextlib")
+_LOSS_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
+
+
+@dataclass(frozen=True)
+class Count:
+    """A denominator that depends on the data: max(counted, floor) + offset."""
+
+    site: Site
+    floor: float = 0.0
+    offset: float = 0.0
+
+    def denominator(self, counted: float) -> float:
+        return max(counted, self.floor) + self.offset
+
+
+def loss_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `cross_entropy` or `nll_loss`, by name."""
+    names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
+    return _LOSS_DEFAULTS | dict(zip(names, args, strict=False)) | kwargs
+
+
+def label_count(target: Tensor, weight: Tensor | None, ignore_index: int) -> Tensor:
+    """What a mean over class labels divides by."""
+    counted = target != ignore_index
+    return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
+
+
+class Denominators(TorchFunctionMode):
+    """Numbers each reduction by where it is called from, and keeps the counts made at `sites`."""
+
+    def __init__(self, sites: Collection[Site] | None) -> None:
+        super().__init__()
+        self.sites = sites  # None keeps the count of every reduction to a scalar
+        self.counts: dict[Site, Tensor | int] = {}
+        self.current: Site | None = None
+        self._visits: Counter[tuple[Any, int]] = Counter()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _REDUCTIONS:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs, caller = kwargs or {}, _caller()
+        self._visits[caller] += 1
+        self.current = site = (*caller, self._visits[caller])
+        result = func(*args, **kwargs)
+        self.current = None
+        if (self.sites is None or site in self.sites) and isinstance(result, Tensor) and not result.dim():
+            self.keep(site, func, args, kwargs, result)
+        return result
+
+    def keep(self, site: Site, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        if func in SUMS:
+            self.counts[site] = result.detach().clone()  # it may be clamped in place next
+            return
+        named = loss_arguments(args, kwargs)
+        if func in LABEL_LOSSES and not named["target"].is_floating_point():
+            self.counts[site] = label_count(named["target"], named["weight"], named["ignore_index"])
+        else:
+            self.counts[site] = next(v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)).numel()
+
+
+def _caller() -> tuple[Any, int]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module = frame.f_globals.get("__name__") or ""
+        if module == "leanstep.engine.step":
+            break
+        if not module.startswith(_PLUMBING):
+            # Not the instruction: the interpreter moves a call to a neighbouring one as it warms up.
+            return frame.f_code, frame.f_lineno
+        frame = frame.f_back
+    return None, 0

@@ -1,0 +1,156 @@
+"""The private torch APIs that the engine and the strategies rely on."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+Tensors = Sequence[torch.Tensor]
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Counts the in-place changes to a tensor and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def by_kind(tensors: Tensors) -> list[list[torch.Tensor]]:
+    """Groups that one multi-tensor kernel can take."""
+    groups: dict[Any, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.dtype, tensor.layout), []).append(tensor)
+    return list(groups.values())
+
+
+def copy_all(targets: Tensors, sources: Tensors) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def scale_all(tensors: Tensors, factor: float) -> None:
+    for group in by_kind(tensors):
+        torch._foreach_mul_([t._values() if t.is_sparse else t for t in group], factor)
+
+
+def unscale_all(tensors: Tensors, factor: float) -> list[torch.Tensor]:
+    """Scale in place. Returns flags that are nonzero if anything was infinite or NaN."""
+    flags = []
+    for group in by_kind([t._values() if t.is_sparse else t for t in tensors]):
+        flags.append(torch.zeros((), device=group[0].device))
+        scale = torch.full((), factor, device=group[0].device)
+        torch._amp_foreach_non_finite_check_and_unscale_(group, flags[-1], scale)
+    return flags
+
+
+def scalar_tail(loss: torch.Tensor) -> tuple[str, ...]:
+    """The names of the autograd nodes from the loss down to its reductions."""
+    names, seen, stack = [], set(), [loss.grad_fn]
+    while stack:
+        node: Any = stack.pop()
+        if node is not None and node not in seen and all(not m.shape for m in node._input_metadata):
+            seen.add(node)
+            names.append(node.name())
+            stack.extend(child for child, _ in node.next_functions)
+    return tuple(names)
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What an operator changes in place. Batch norm does so without declaring it."""
+    name, arguments = op_name(op), op._schema.arguments
+    if "batch_norm" in name and "backward" not in name:
+        named = named_arguments(op, args, kwargs)
+        statistics = [named.get("running_mean"), named.get("running_var")]
+        return statistics if named.get("training", "no_" not in name) else []
+    if not op._schema.is_mutable:
+        return []
+    named = named_arguments(op, args, kwargs)
+    return [named.get(a.name) for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, defaults included."""
+    arguments = op._schema.arguments
+    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+    return defaults | dict(zip((a.name for a in arguments), args, strict=False)) | kwargs
+
+
+def op_name(op: Any) -> str:
+    return op._schema.name.partition("::")[2]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def run_step_pre_hooks(optimizer: Optimizer) -> None:
+    for hook in chain(_global_optimizer_pre_hooks.values(), optimizer._optimizer_step_pre_hooks.values()):
+        hook(optimizer, (optimizer,), {})
+
+
+def run_step_post_hooks(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers warn without it
+    for hook in chain(optimizer._optimizer_step_post_hooks.values(), _global_optimizer_post_hooks.values()):
+        hook(optimizer, (optimizer,), {})
+
+
+def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
+    """The class's `step`, without the wrapper that runs hooks."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) and hasattr(step, "__wrapped__") else step
+
+
+def step_is_patched(optimizer: Optimizer) -> bool:
+    patch = vars(optimizer).get("step")
+    return patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")
+
+
+def without_hooks(optimizer: Optimizer) -> Optimizer:
+    """A shallow twin. `copy.copy` would drop every attribute but three."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(twin).pop("step", None)
+    return twin
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live table: what is written here is what the module computes with."""
+    return module._parameters
+
+
+def allocator_settings() -> str:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or ""
+
+
+def user_expands_segments() -> bool:
+    return "expandable_segments:true" in allocator_settings().lower().replace(" ", "")
+
+
+def set_expandable_segments(enabled: bool) -> None:
+    # The switch resets every setting that it is not given again.
+    others = [s for s in allocator_settings().split(",") if s and "expandable" not in s and "backend" not in s]
+    settings = ",".join([*others, f"expandable_segments:{enabled}"])
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def profiler_is_running() -> bool:
+    return bool(torch.autograd._profiler_enabled())
+
+
+@contextmanager
+def plain_tensor_functions() -> Iterator[None]:
+    with torch._C.DisableTorchFunctionSubclass():
+        yield

@@ -1,0 +1,93 @@
+"""Put weights and optimizer state where a step wants them, and cap the allocator."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from leanstep import marks
+from leanstep.engine import internals
+from leanstep.engine.optimizers import per_element
+from leanstep.engine.step import Step
+
+
+def arrange(step: Step) -> None:
+    """Moves to the host come first, to make room for the rest."""
+    device, states = step.device, step.workload.optimizer.state
+    for parameter in step.weights_on_host:
+        parameter.grad, parameter.data = None, device.to_host(parameter.data)
+    offloaded = step.update.state_on_host | step.weights_on_host
+    for parameter in offloaded & states.keys():
+        state = states[parameter]
+        state.update({k: device.to_host(v) for k, v in state.items() if per_element(v, parameter)})
+    if marks.simulated():
+        return
+    if device.is_real_cuda:
+        use_expandable_segments(step.expandable_segments)
+    move_model(step.workload.model, [p for p in step.parameters if p not in step.weights_on_host], device.where)
+    move_state(step.workload.optimizer, device.where, fused=step.update.fused, but=offloaded)
+
+
+def move_model(model: nn.Module, parameters: list[Tensor], where: torch.device) -> None:
+    """In place, so that the optimizer, tied weights and the user's references all follow."""
+    moving = [tensor for tensor in (*parameters, *model.buffers()) if tensor.device != where]
+    for tensor in moving:
+        tensor.grad, tensor.data = None, tensor.data.to(where)
+    for module in model.modules() if moving else ():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
+def move_state(
+    optimizer: Optimizer, where: torch.device, *, fused: bool = False, but: set[Tensor] | None = None
+) -> None:
+    for group in optimizer.param_groups:
+        # torch keeps step counters on the host, unless a kernel reads them.
+        counters = where if fused or group.get("fused") or group.get("capturable") else torch.device("cpu")
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if not isinstance(value, Tensor) or (but and parameter in but and per_element(value, parameter)):
+                    continue
+                on_host_by_design = not value.dim() and parameter.dim() and key == "mu_product"
+                is_counter = key == "step" and "eta" not in state
+                state[key] = value.to(counters if is_counter or on_host_by_design else where)
+            if fused and isinstance(state.get("step"), Tensor):
+                state["step"] = state["step"].float()
+
+
+_expanding = False
+
+
+def use_expandable_segments(wanted: bool) -> None:
+    global _expanding
+    if wanted != _expanding and not internals.user_expands_segments():
+        internals.set_expandable_segments(wanted)
+        _expanding = wanted
+        torch.cuda.empty_cache()  # segments of the other kind would stay in the way
+
+
+@cache
+def total_memory(where: torch.device) -> int:
+    return torch.cuda.get_device_properties(where).total_memory
+
+
+@contextmanager
+def capped(where: torch.device, budget: int | None) -> Iterator[None]:
+    """Without a cap the allocator keeps its cache, and reserves more than it needs."""
+    if where.type != "cuda" or budget is None:
+        yield
+        return
+    before = torch.cuda.get_per_process_memory_fraction(where)
+    fraction = budget / total_memory(where)
+    if fraction >= before:
+        yield
+        return
+    torch.cuda.set_per_process_memory_fraction(fraction, where)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, where)

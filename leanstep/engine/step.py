@@ -1,0 +1,212 @@
+"""One training step. Training, measuring and predicting all run this code."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanstep import marks, trees
+from leanstep.engine import internals
+from leanstep.engine.blocks import Block, Forward, Wrapper, patched, wrapped_forwards
+from leanstep.engine.cutting import Cut, Tally
+from leanstep.engine.device import Device
+from leanstep.engine.faults import PlanViolation
+from leanstep.engine.optimizers import OptimizerTraits
+from leanstep.engine.ranks import Ranks
+from leanstep.engine.scaling import LossScaler
+from leanstep.engine.update import Updater, UpdateSettings, default_slice_bytes
+from leanstep.errors import UsageError
+from leanstep.workload import Workload
+
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: Tensor  # detached, and still on the device
+    outputs: Any = None  # what loss_fn returned after the loss, detached and joined across pieces
+    updated: bool = True  # False where fp16 overflowed and the update was skipped
+    grad_norm: Tensor | None = None  # before clipping, if max_grad_norm is set
+
+
+class Step:
+    """The plain step, until strategies change its settings."""
+
+    def __init__(self, workload: Workload, device: Device, traits: OptimizerTraits) -> None:
+        self.workload = replace(workload, batch=None)
+        self.device, self.traits = device, traits
+        self.parameters = workload.parameters()
+
+        self.around_step: list[Scope] = []
+        self.around_piece: list[Scope] = []  # forward and backward
+        self.around_forward: list[Scope] = []
+        self.wrappers: dict[Block, list[Wrapper]] = {}
+        self.cut: Cut | None = None
+        self.piece_count: Callable[[Any], int] = lambda batch: 1
+        self.scaler: LossScaler | None = None
+        self.update = UpdateSettings(default_slice_bytes(self.parameters))
+        self.updated_early: set[Tensor] = set()  # as soon as their gradient is complete
+        self.weights_on_host: set[Tensor] = set()
+        self.zero_fills_gradients = False
+        self.expandable_segments = False
+        self.ranks = Ranks()
+        self.make_updater: Callable[..., Updater] = Updater
+        # Where a recomputed block keeps its inputs: returns a function that gives the tensor back.
+        self.stash: Callable[[Tensor], Callable[[], Tensor]] | None = None
+
+        self.updater: Updater | None = None  # of the step in progress, or the latest
+        self.final_backward = False  # the backward pass of the last piece is running
+        self.own_backward = False  # as opposed to one that loss_fn started
+        self._loss_tail: tuple[str, ...] | None = None
+        self._counted = 1.0
+
+    def wrap(self, block: Block, wrapper: Wrapper) -> None:
+        self.wrappers.setdefault(block, []).append(wrapper)
+
+    @cached_property
+    def _forwards(self) -> dict[nn.Module, Forward]:
+        return wrapped_forwards(self.wrappers)
+
+    def run(self, batch: Any) -> StepResult:
+        marks.note("step")
+        self._clear_gradients()
+        self.updater = updater = self.make_updater(self.workload.optimizer, self.device, self.update, self.traits)
+        try:
+            with torch.enable_grad(), _entered(self.around_step), patched(self._forwards):
+                loss, outputs = self._accumulate(self.device.place(batch), train=True)
+            marks.note("phase", "optimizer")
+            loss = self.ranks.reduce(self.parameters, loss)
+            return StepResult(loss, outputs, *self._update(updater))
+        finally:
+            updater.release()
+            self._clear_gradients()
+
+    def evaluate(self, batch: Any) -> tuple[StepResult, float]:
+        """The loss without gradients, and the count that it is a mean over."""
+        marks.note("step")
+        self._counted = 1.0
+        with torch.no_grad(), patched(self._forwards):
+            loss, outputs = self._accumulate(self.device.place(batch), train=False)
+        self.device.join()
+        return StepResult(loss, outputs, updated=False), self._counted
+
+    def forward(self, batch: Any, watcher: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any]:
+        marks.note("phase", "forward")
+        with _entered(self.around_forward), watcher or nullcontext():
+            loss, outputs = split_result(self.workload.loss_fn(self.workload.model, batch))
+            return loss, trees.map_tensors(Tensor.detach, outputs)
+
+    def _accumulate(self, batch: Any, *, train: bool) -> tuple[Tensor, Any]:
+        count = self.piece_count(batch)
+        if self.cut is None or (train and count == 1 and self.ranks.count == 1):
+            with self.ranks.piece(last=True), _entered(self.around_piece):
+                loss, outputs = self.forward(batch)
+                if train:
+                    self._backward(loss, 1 / self.ranks.count, last=True)
+            return loss.detach() / self.ranks.count if self.ranks.count > 1 else loss.detach(), outputs
+        cut, parts = self.cut, self.cut.split(batch, count)
+        tally = Tally(cut, len(parts) if cut.splitter else cut.rows(batch))
+        for index, repeats in self._schedule(len(parts)):
+            last = index == len(parts) - 1
+            marks.note("repeat", repeats)
+            with self.ranks.piece(last=last), _entered(self.around_piece):
+                piece, watcher = cut.piece(batch, parts[index]), tally.watcher()
+                loss, outputs = self.forward(piece, watcher)
+                tally.add(loss, outputs, cut.rows(piece), watcher, repeats)
+                if last:
+                    self._check(tally, train)
+                    self._counted = self.ranks.total(tally.total())
+                if train:
+                    self._backward_piece(loss, tally, last=last)
+            del piece, loss, outputs
+        return tally.loss(self._counted), tally.outputs()
+
+    def _schedule(self, pieces: int) -> list[tuple[int, int]]:
+        """Which pieces to run, and how many each stands for. A simulation skips the repeats."""
+        if not marks.simulated() or pieces < 3:
+            return [(index, 1) for index in range(pieces)]
+        if self.updated_early:
+            return [(0, 1), (1, pieces - 2), (pieces - 1, 1)]
+        return [(0, pieces - 1), (pieces - 1, 1)]
+
+    def _check(self, tally: Tally, train: bool) -> None:
+        tally.check_weights()
+        if train and tally.tail is not None:
+            if self._loss_tail not in (None, tally.tail):
+                raise PlanViolation("gradient_accumulation", "the loss has other terms than when it was traced")
+            self._loss_tail = tally.tail
+
+    def _backward_piece(self, loss: Tensor, tally: Tally, *, last: bool) -> None:
+        weight, correction = tally.weigh(self._counted if last else None)
+        if correction != 1:
+            if self.weights_on_host:
+                self.device.join()
+            internals.scale_all(self._gradients(), correction)
+        if last and not self._counted:
+            weight = 1 / self.ranks.count  # nothing to count anywhere: do as the plain loop does
+        self._backward(loss, weight, last=last)
+
+    def _backward(self, loss: Tensor, weight: float, *, last: bool) -> None:
+        if weight and not loss.requires_grad:
+            raise UsageError(
+                "The loss does not depend on any trainable parameter. Check that loss_fn does not detach "
+                "it or run under no_grad, and that some parameter has requires_grad=True."
+            )
+        marks.note("phase", "backward")
+        self.own_backward, self.final_backward = True, last
+        try:
+            self.ranks.backward(loss, weight * (self.scaler.scale if self.scaler else 1), last=last)
+        finally:
+            self.own_backward = self.final_backward = False
+
+    def _update(self, updater: Updater) -> tuple[bool, Tensor | None]:
+        workload, norm = self.workload, None
+        if self.weights_on_host:
+            updater.release()  # gradients on the host must have arrived
+        finite = self.scaler is None or self.ranks.all_true(self.scaler.unscale(self._gradients()))
+        if finite:
+            if workload.on_gradients is not None:
+                workload.on_gradients(workload.model)
+            if workload.max_grad_norm is not None:
+                norm = self.ranks.clip(self.parameters, workload.max_grad_norm)
+            updater.finish()
+        if self.scaler is not None:
+            self.scaler.advance(finite)
+        return finite, norm
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def _clear_gradients(self) -> None:
+        if self.zero_fills_gradients:
+            internals.scale_all(self._gradients(), 0)
+            return
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def split_result(result: Any) -> tuple[Tensor, Any]:
+    loss, outputs = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+    if not isinstance(loss, Tensor):
+        hint = "Return its `.loss`." if hasattr(loss, "loss") else "Return the loss tensor, without `.item()`."
+        raise UsageError(
+            f"loss_fn must return a scalar tensor or (loss, outputs), not {type(loss).__name__}. {hint}"
+        )
+    if loss.numel() != 1:
+        raise UsageError(
+            f"loss_fn returned a tensor of shape {tuple(loss.shape)}, not a scalar. "
+            "Reduce it with .mean() or .sum()."
+        )
+    return loss.reshape(()) if loss.dim() else loss, outputs
+
+
+@contextmanager
+def _entered(scopes: list[Scope]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for scope in scopes:
+            stack.enter_context(scope())
+        yield

@@ -1,0 +1,313 @@
+"""The optimizer's update: as the user wrote it, or in parts that need less memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from leanstep import marks
+from leanstep.engine import internals
+from leanstep.engine.device import Device, InFlight, Token, shaped_like, size_of
+from leanstep.engine.faults import is_out_of_memory
+from leanstep.engine.optimizers import OptimizerTraits, Partial, State, per_element
+from leanstep.errors import UpdateInterruptedError
+from leanstep.units import KIB, MIB
+
+_LANES = 3  # one uploads and one downloads while the third computes
+_BACKLOG_SLICES = 8  # how far the main stream may run ahead of the lanes
+_SMALLEST_SLICE = 16 * KIB
+_WEIGHT, _GRADIENT = "<weight>", "<gradient>"
+
+
+def default_slice_bytes(parameters: Iterable[Tensor]) -> int:
+    """Small beside the model, yet large enough that the cost of a call does not show."""
+    return min(64 * MIB, max(256 * KIB, sum(map(size_of, parameters)) // 160 // KIB * KIB))
+
+
+@dataclass
+class UpdateSettings:
+    slice_bytes: int
+    in_parts: bool = False  # False: call the user's `optimizer.step()` and nothing else
+    fused: bool = False
+    state_on_host: set[Tensor] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Job:
+    """One parameter's update, and how far it has got."""
+
+    parameter: Tensor
+    gradient: Tensor
+    visitor: Tensor | None = None  # the device's copy of a weight that lives on the host
+    next_row: int = 0
+    new_state: State = field(default_factory=dict)
+    tokens: dict[int, Token] = field(default_factory=dict)
+    scalars: list[Any] = field(default_factory=list)
+
+
+class Updater:
+    """Carries out one update. Gradients come through `take` as they complete, or all in `finish`."""
+
+    def __init__(
+        self, optimizer: Optimizer, device: Device, settings: UpdateSettings, traits: OptimizerTraits
+    ) -> None:
+        self.optimizer, self.device, self.settings, self.traits = optimizer, device, settings, traits
+        self.started = False  # some weight has changed
+        self.in_flight = InFlight(device)
+        self._groups = {p: group for group in optimizer.param_groups for p in group["params"]}
+        self._partial = Partial(optimizer, settings.fused)
+        self._slice_bytes = settings.slice_bytes
+        self._bucket: list[Tensor] = []
+        self._bucket_bytes = 0
+        self._staging: dict[tuple[int, str], Tensor] = {}
+        self._turn = 0
+
+    @property
+    def backlog_bytes(self) -> int:
+        return _BACKLOG_SLICES * self._slice_bytes
+
+    def take(self, parameter: Tensor, gradient: Tensor | None = None, visitor: Tensor | None = None) -> None:
+        """Update a parameter soon, and free its gradient."""
+        self._accept(parameter, gradient, visitor)
+        if self._bucket_bytes >= self._slice_bytes:
+            self._flush()
+
+    def finish(self) -> None:
+        """Update every parameter that still holds a gradient."""
+        if not self.settings.in_parts:
+            self._step_whole()
+            return
+        internals.run_step_pre_hooks(self.optimizer)
+        self._flush()
+        accept = self._accept if self.settings.fused else self.take  # fused needs no temporaries
+        for parameter in self._groups:
+            if parameter.grad is not None:
+                accept(parameter)
+        self._flush()
+        self.release()
+        internals.run_step_post_hooks(self.optimizer)
+
+    def release(self) -> None:
+        self.in_flight.drain()
+        self.device.join()
+        self._staging.clear()
+
+    def _step_whole(self) -> None:
+        parameters = [p for p in self._groups if p.grad is not None]
+
+        def step() -> None:
+            # Last among the hooks, so that nothing allocates between it and the update.
+            hook = self.optimizer.register_step_pre_hook(lambda *_: self._secure(parameters))
+            try:
+                self.optimizer.step()
+            finally:
+                hook.remove()
+
+        hookable = self.device.is_real_cuda and "_optimizer_step_pre_hooks" in vars(self.optimizer)
+        self._atomically(step if hookable else self.optimizer.step, parameters)
+
+    def _accept(self, parameter: Tensor, gradient: Tensor | None = None, visitor: Tensor | None = None) -> None:
+        gradient = parameter.grad if gradient is None else gradient
+        if parameter not in self._groups or gradient is None:
+            parameter.grad = None
+        elif gradient is parameter.grad and not self._needs_slices(parameter, gradient):
+            self._bucket.append(parameter)
+            self._bucket_bytes += size_of(parameter)
+        else:
+            self._step_in_slices(_Job(parameter, gradient, visitor))
+
+    def _needs_slices(self, parameter: Tensor, gradient: Tensor) -> bool:
+        if gradient.is_sparse or not parameter.dim():
+            return False
+        if parameter in self.settings.state_on_host or self.device.on_host(parameter):
+            return True
+        if not self.settings.fused and size_of(parameter) > self._slice_bytes:
+            return True
+        state = self.optimizer.state.get(parameter, {})
+        return any(per_element(v, parameter) and self.device.on_host(v) for v in state.values())
+
+    def _flush(self) -> None:
+        # Fused SGD cannot mix parameters that have momentum with ones that have none yet.
+        calls: dict[tuple[int, bool], list[Tensor]] = {}
+        for p in self._bucket:
+            calls.setdefault((id(self._groups[p]), not self.optimizer.state.get(p)), []).append(p)
+        self._bucket, self._bucket_bytes = [], 0
+        for parameters in calls.values():
+            if self._survives(self._step_together, parameters):
+                for parameter in parameters:
+                    parameter.grad = None
+                continue
+            for parameter in parameters:
+                assert parameter.grad is not None
+                self._step_in_slices(_Job(parameter, parameter.grad))
+
+    def _step_together(self, parameters: list[Tensor]) -> None:
+        def step() -> None:
+            if not self.settings.fused:
+                self._secure(parameters)
+            states = {p: self.optimizer.state[p] for p in parameters}
+            self._partial.step(self._groups[parameters[0]], states)
+
+        self._atomically(step, parameters)
+
+    def _step_in_slices(self, job: _Job) -> None:
+        parameter = job.parameter
+        axis = max(range(parameter.dim()), key=lambda d: (parameter.size(d) > 1, parameter.stride(d)), default=0)
+        while job.next_row < (parameter.size(axis) if parameter.dim() else 1):
+            if not self._survives(self._step_slice, job, axis):
+                if self._slice_bytes <= _SMALLEST_SLICE:
+                    raise _interrupted()
+                self._slice_bytes //= 4
+        self.optimizer.state[parameter].update(job.new_state)
+        parameter.grad = None
+        held = [t for t in (job.gradient, job.visitor) if t is not None and not self.device.on_host(t)]
+        self.in_flight.hold((held, job.scalars), sum(map(size_of, held)), list(job.tokens.values()))
+        self.in_flight.trim(self.backlog_bytes)
+
+    def _step_slice(self, job: _Job, axis: int) -> None:
+        parameter, device = job.parameter, self.device
+        total = parameter.size(axis) if parameter.dim() else 1
+        rows = min(total - job.next_row, max(1, self._slice_bytes * total // max(1, size_of(parameter))))
+
+        def part(tensor: Tensor) -> Tensor:
+            return tensor.detach().narrow(axis, job.next_row, rows) if rows < total else tensor.detach()
+
+        old = self.optimizer.state.get(parameter, {})
+        homes = {key: part(value) for key, value in old.items() if per_element(value, parameter)}
+        scalars = {k: v.clone() if isinstance(v, Tensor) else v for k, v in old.items() if k not in homes}
+        homes |= {_WEIGHT: part(parameter), _GRADIENT: part(job.gradient)}
+        self._turn += 1
+        lane = self._turn % _LANES
+        operands, uploads = self._stage(lane, homes, None if job.visitor is None else part(job.visitor))
+        downloads = [key for key in homes if operands[key] is not homes[key] and key != _GRADIENT]
+        weight = operands[_WEIGHT]
+        weight.grad = operands[_GRADIENT]
+        state = scalars | {key: operands[key] for key in old if key in homes}
+
+        def compute() -> None:
+            if not self.settings.fused:
+                self._secure([weight])
+            self._partial.step(self._groups[parameter], {weight: state})
+
+        def download() -> None:
+            for key in downloads:
+                homes[key].copy_(state.get(key, weight), non_blocking=True)
+
+        watched = [weight, *(value for value in state.values() if isinstance(value, Tensor))]
+        if not uploads and not downloads:
+            self._atomically(compute, [], watched)
+        else:
+            # What a lane allocates stays in that stream's pool, so only kernels that allocate nothing run there.
+            on_lane = self.settings.fused and bool(old)
+            ready = device.signal()
+            with device.lane(f"update{lane}"):
+                for key in uploads:
+                    operands[key].copy_(homes[key], non_blocking=True)
+                if on_lane:
+                    device.wait(ready)
+                    self._atomically(compute, [], watched)
+                    download()
+                job.tokens[lane] = device.signal()
+            if not on_lane:
+                device.wait(job.tokens[lane])
+                self._atomically(compute, [], watched)
+                with device.lane(f"update{lane}", after=device.signal()):
+                    download()
+                    job.tokens[lane] = device.signal()
+                if any(key in state and state[key] is not operands[key] for key in downloads):
+                    device.wait(job.tokens[lane])  # the optimizer made a new tensor, which is freed next
+        for key, value in state.items():
+            if key in homes:
+                if key not in downloads and value is not homes[key]:
+                    homes[key].copy_(value)
+            elif per_element(value, weight):
+                if key not in job.new_state:
+                    job.new_state[key] = self._new_home(parameter, value.dtype)
+                part(job.new_state[key]).copy_(value)
+            else:
+                job.new_state[key] = value
+                job.scalars.append((value, old.get(key)))
+        job.next_row += rows
+
+    def _stage(
+        self, lane: int, homes: dict[str, Tensor], visitor: Tensor | None
+    ) -> tuple[dict[str, Tensor], list[str]]:
+        """A place on the device for each operand, and the names of those that must be uploaded."""
+        operands = dict(homes) if visitor is None else homes | {_WEIGHT: visitor}
+        uploads = [key for key, tensor in operands.items() if self.device.on_host(tensor)]
+        for key in uploads:
+            size, buffer = size_of(homes[key]), self._staging.get((lane, key))
+            if buffer is None or len(buffer) < size:
+                if buffer is not None:
+                    self.device.join()
+                buffer = torch.empty(max(size, self._slice_bytes), dtype=torch.uint8, device=self.device.where)
+                self._staging[lane, key] = marks.label(buffer, "workspaces")
+                with self.device.lane(f"update{lane}", after=self.device.signal()):
+                    pass  # the main stream may still be using this memory
+            operands[key] = shaped_like(buffer, homes[key])
+        return operands, uploads
+
+    def _new_home(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        if parameter not in self.settings.state_on_host and not self.device.on_host(parameter):
+            try:
+                return marks.label(torch.empty_like(parameter, dtype=dtype), "optimizer_state")
+            except torch.OutOfMemoryError:
+                pass  # part of this weight has been updated, so the only way is forward
+        return marks.label(self.device.host_like(parameter, dtype), "optimizer_state")
+
+    def _secure(self, parameters: Sequence[Tensor]) -> None:
+        """Allocate and free what the update will need, so that it cannot run out half-way."""
+        if not self.device.is_real_cuda or not parameters:
+            return
+        groups: dict[int, list[Tensor]] = {}
+        for parameter in parameters:
+            groups.setdefault(id(self._groups.get(parameter)), []).append(parameter)
+        stateless = [p for p in parameters if p in self._groups and not self.optimizer.state.get(p)]
+        needed = stateless * round(self.traits.state_copies)
+        needed += max(groups.values(), key=lambda g: sum(map(size_of, g))) * self.traits.shared_temporaries
+        needed += [max(parameters, key=size_of)] * self.traits.single_temporaries
+        held = [torch.empty_like(parameter) for parameter in needed]
+        del held
+
+    def _atomically(
+        self, step: Callable[[], Any], parameters: Sequence[Tensor], watched: Sequence[Tensor] = ()
+    ) -> None:
+        """Run part of the update. If memory runs out, either nothing has changed or training stops."""
+        states = self.optimizer.state
+        stateless = [p for p in parameters if not states.get(p)]
+        counters = (states[p].get("step") for p in parameters if p in states)
+        watched = [*watched, *parameters, *(c for c in counters if isinstance(c, Tensor))]
+        versions = list(map(internals.version, watched))
+        try:
+            step()
+        except BaseException as error:
+            if versions == list(map(internals.version, watched)):
+                for parameter in stateless:
+                    states.pop(parameter, None)
+                raise
+            self.started = True
+            if is_out_of_memory(error):
+                raise _interrupted() from None
+            raise
+        self.started = True
+
+    def _survives(self, step: Callable[..., None], *arguments: Any) -> bool:
+        """False if memory ran out after other weights had changed, so that the update must go on."""
+        try:
+            step(*arguments)
+            return True
+        except Exception as error:
+            if not (self.started and is_out_of_memory(error)):
+                raise
+        self.release()
+        return False
+
+
+def _interrupted() -> UpdateInterruptedError:
+    return UpdateInterruptedError(
+        "Memory ran out after part of the update had been applied, so the weights are between two steps. "
+        "Resume from the last saved state, with a lower budget or with the device to yourself."
+    )
