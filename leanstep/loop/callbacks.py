@@ -39,7 +39,8 @@ class EMA(Callback):
     def __init__(self, decay: float = 0.999, *, every: int = 1) -> None:
         if not 0 <= decay < 1 or not isinstance(every, int) or every < 1:
             raise UsageError(
-                f"EMA needs a decay from 0 to below 1 and a positive whole `every`, not {decay!r} and {every!r}."
+                "EMA needs a decay from 0 to below 1 and a positive whole `every`, "
+                f"not {decay!r} and {every!r}."
             )
         self.decay, self.every = decay, every
         self.weights: dict[str, torch.Tensor] = {}

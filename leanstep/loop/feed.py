@@ -116,14 +116,16 @@ class Feed:
                 randomness.restore(self._globals, self._draws.get(number, {}))
                 if self._read(epoch) is END:
                     raise UsageError(
-                        f"Training had reached batch {batch} of this epoch, but the loader ends after {number}. "
+                        f"Training had reached batch {batch} of this epoch, "
+                        f"but the loader ends after {number}. "
                         "Resume with the same data and batch size."
                     )
         finally:
             randomness.restore(self._globals, now)
         if state["last"] is not None and state["last"] != self._last_fingerprint():
             warnings.warn(
-                f"Read again, batch {batch} of this epoch is not the one that was trained on, so the run will "
+                f"Read again, batch {batch} of this epoch is not the one that was trained on, "
+                "so the run will "
                 "differ from an uninterrupted one. Either the data changed, or the loader has random state "
                 "that leanstep cannot reach, as in persistent workers or a shuffle buffer.",
                 stacklevel=2,

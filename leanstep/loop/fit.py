@@ -263,5 +263,6 @@ def _check_writable(directory: Path) -> None:
         tempfile.TemporaryFile(dir=directory).close()
     except OSError as error:
         raise StateError(
-            f"Cannot save to {directory}: {error.strerror or error}. Give save_to a directory that can be written."
+            f"Cannot save to {directory}: {error.strerror or error}. "
+            "Give save_to a directory that can be written."
         ) from None

@@ -94,14 +94,11 @@ def _remove_unused(directory: Path, attempt: Path) -> None:
     try:
         current = _read_manifest(directory)["folder"]
     except StateError:
-        if has_state(directory):  # unreadable, so any other folder may be the one worth rescuing
-            _remove_folder(attempt)
-            return
-        current = None
+        _remove_folder(attempt)  # with no readable manifest, any other folder may be worth rescuing
+        return
     for folder in directory.iterdir():
         if _FOLDER.fullmatch(folder.name) and folder.name != current and not folder.is_symlink():
-            if current is not None or folder == attempt:
-                _remove_folder(folder)
+            _remove_folder(folder)
 
 
 def write_state(

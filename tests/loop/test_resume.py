@@ -138,7 +138,7 @@ def test_other_data_on_resuming_is_noticed(tmp_path):
     new_trainer().fit(shuffled(), steps=4, save_to=tmp_path)
     trainer = new_trainer()
     trainer.load_state(tmp_path)
-    with pytest.raises(UsageError, match="reached batch 4.*ends after 2"):
+    with pytest.raises(UsageError, match=r"reached batch 4.*ends after 2"):
         trainer.fit(list(shuffled())[:2])
     with pytest.warns(UserWarning, match="not the one that was trained on"):
         trainer.fit(shuffled(noise=0.2))

@@ -259,7 +259,7 @@ def test_a_write_that_fails_part_way_leaves_the_last_good_state(tmp_path, limit)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, before[1]))
     try:
-        with pytest.raises(StateError, match="File too large.*intact"):
+        with pytest.raises(StateError, match=r"File too large.*intact"):
             run.train(1).save(tmp_path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
