@@ -1,8 +1,10 @@
 """Capture and restore what a forward pass may change besides its outputs."""
 
+import inspect
 import random
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -50,6 +52,19 @@ def torch_generators(device: torch.device) -> list[Any]:
 def global_generators(device: torch.device) -> list[Any]:
     """torch's, then the `random` and `numpy.random` modules, which act as generators."""
     return [*torch_generators(device), random, numpy.random]
+
+
+def reachable_generators(functions: Iterable[Any]) -> list[Any]:
+    """Generators that these functions reach by a global name or through a closure."""
+    found = []
+    for function in {inspect.unwrap(getattr(f, "__func__", f)) for f in functions}:
+        if inspect.isfunction(function):
+            values = [function.__globals__.get(name) for name in function.__code__.co_names]
+            for cell in function.__closure__ or ():
+                with suppress(ValueError):  # not bound yet
+                    values.append(cell.cell_contents)
+            found += [value for value in values if isinstance(value, _GENERATORS)]
+    return found
 
 
 class RandomState:
@@ -116,13 +131,20 @@ class Attributes:
                 refill: Callable[[Any], None] = getattr(container, "extend", None) or container.update
                 refill(before)
 
-    def changed(self) -> list[str]:
-        """Names of whatever was rebound, added or removed since."""
+    def changes(self) -> list[tuple[str, Any, Any]]:
+        """Whatever was rebound, added or removed since: its name, its old value and its new one."""
         return [
-            _child_name(name, key)
+            (_child_name(name, key), _entries(before).get(key), _entries(container).get(key))
             for name, container, before in self._copies
             for key in _changed_keys(container, before)
         ]
+
+    def changed(self) -> list[str]:
+        return [name for name, _, _ in self.changes()]
+
+
+def _entries(container: Any) -> dict[Any, Any]:
+    return container if isinstance(container, dict) else dict(enumerate(container))
 
 
 def _is_data(value: Any) -> bool:
@@ -136,9 +158,7 @@ def _child_name(name: str, key: Any) -> str:
 
 
 def _changed_keys(container: Any, before: Any) -> list[Any]:
-    now = container
-    if not isinstance(container, dict):
-        now, before = dict(enumerate(container)), dict(enumerate(before))
+    now, before = _entries(container), _entries(before)
     if len(now) == len(before) and all(k in before and before[k] is v for k, v in now.items()):
         return []
     keys = now.keys() | before.keys()

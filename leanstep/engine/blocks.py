@@ -36,6 +36,9 @@ class Block:
         prefix = f"{self.path}." if self.path else ""
         return [pair for key, part in parts if part is not None for pair in part.named_modules(prefix=prefix + key)]
 
+    def modules(self) -> set[nn.Module]:
+        return {module for _, module in self.named_modules()}
+
     @classmethod
     def find(cls, model: nn.Module, name: str) -> "Block":
         match = _SPAN.fullmatch(name)
@@ -71,16 +74,18 @@ def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> dict[nn.Mod
             forward = wrapper(forward)
         return forward
 
-    stages: dict[nn.Module, list[Any]] = {}
-    for block in wrappers:
-        if block.span is not None:
-            start, stop = block.span
-            row = stages.setdefault(block.module, list(block.module))  # type: ignore[call-overload]
-            if any(not isinstance(stage, nn.Module) for stage in row[start:stop]):
-                raise UsageError(f"The plan's block {block.name!r} overlaps another run of the same children.")
-            row[start:stop] = [wrap(partial(_chain, row[start:stop]), block), *[None] * (stop - start - 1)]
+    # Each stage of a chain, by the run of children that it stands for. Short runs nest in long ones.
+    chains: dict[nn.Module, dict[tuple[int, int], Forward]] = {}
+    spans = [(block, block.span) for block in wrappers if block.span is not None]
+    for block, (start, stop) in sorted(spans, key=lambda pair: pair[1][1] - pair[1][0]):
+        children: Any = block.module
+        stages = chains.setdefault(children, {(i, i + 1): child for i, child in enumerate(children)})
+        inside = sorted(run for run in stages if run[0] < stop and run[1] > start)
+        if (inside[0][0], inside[-1][1]) != (start, stop):
+            raise UsageError(f"The plan's block {block.name!r} overlaps another run of the same children.")
+        stages[start, stop] = wrap(partial(_chain, [stages.pop(run) for run in inside]), block)
     forwards: dict[nn.Module, Forward] = {
-        module: partial(_chain, [stage for stage in row if stage is not None]) for module, row in stages.items()
+        module: partial(_chain, [stages[run] for run in sorted(stages)]) for module, stages in chains.items()
     }
     for block in wrappers:
         if block.span is None:

@@ -18,7 +18,7 @@ LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
 SUMS = frozenset({torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero})
 _MEANS = {torch.mean, Tensor.mean, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div}
 _REDUCTIONS = frozenset({*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))})
-_PLUMBING = ("torch.", "leanstep.engine.", "leanstep.strategies.", "leanstep.memory.", "contextlib")
+_PLUMBING = ("torch.", "leanstep.engine.", "leanstep.strategies.", "leanstep.memory.", "leanstep.survey.", "contextlib")
 _LOSS_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
 
 
@@ -54,6 +54,7 @@ class Denominators(TorchFunctionMode):
         self.sites = sites  # None keeps the count of every reduction to a scalar
         self.counts: dict[Site, Tensor | int] = {}
         self.current: Site | None = None
+        self.latest: Site | None = None
         self._visits: Counter[tuple[Any, int]] = Counter()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +62,7 @@ class Denominators(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, caller = kwargs or {}, _caller()
         self._visits[caller] += 1
-        self.current = site = (*caller, self._visits[caller])
+        self.current = self.latest = site = (*caller, self._visits[caller])
         result = func(*args, **kwargs)
         self.current = None
         if (self.sites is None or site in self.sites) and isinstance(result, Tensor) and not result.dim():

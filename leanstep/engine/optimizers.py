@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from leanstep import trees
+from leanstep import marks, trees
 from leanstep.engine import internals
 from leanstep.snapshot import RandomState, global_generators
 
 State = dict[str, Any]
 Group = dict[str, Any]
+_CALL_SECONDS = 1e-4
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 # Above the size at which 8-bit optimizers start to quantise, and cut into slices below it.
 _PROBE_SHAPE, _PROBE_SLICE_ROWS, _PROBE_STEPS, _PROBE_TENSORS = (96, 64), 40, 6, 4
@@ -33,6 +34,7 @@ class Partial:
     def step(self, group: Group, states: Mapping[torch.Tensor, State]) -> None:
         self._twin.param_groups = [{**group, **self._flags, "params": list(states)}]
         self._twin.state = defaultdict(dict, states)
+        marks.note("host", _CALL_SECONDS)
         try:
             self._step(self._twin)
             for tensor, state in states.items():

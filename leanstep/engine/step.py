@@ -51,6 +51,7 @@ class Step:
         self.update = UpdateSettings(default_slice_bytes(self.parameters))
         self.updated_early: set[Tensor] = set()  # as soon as their gradient is complete
         self.weights_on_host: set[Tensor] = set()
+        self.recomputed: set[nn.Module] = set()
         self.zero_fills_gradients = False
         self.expandable_segments = False
         self.ranks = Ranks()

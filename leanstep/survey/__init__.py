@@ -1,0 +1,1 @@
+"""Learns what a step does from dry runs, so that strategies can tell where they are exact."""

@@ -1,0 +1,195 @@
+"""Find each input's batch axis and the weights of the pieces, or why the batch must stay whole."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import combinations, islice, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import trees
+from leanstep.engine.cutting import Axes, Cut, Divisor
+from leanstep.engine.denominators import SUMS, Count, Denominators, Site
+from leanstep.errors import TraceTooLongError, UsageError
+from leanstep.survey.observation import Observation
+from leanstep.survey.row_trace import RowTrace
+from leanstep.survey.tags import Mixed, Rows, Tag, Total
+from leanstep.survey.world import World
+from leanstep.workload import Workload
+
+_MOST_GUESSES = 10
+_PRIMES = [n for n in range(13, 400) if all(n % d for d in range(2, n))]
+
+
+@dataclass(frozen=True)
+class Uncut:
+    reason: str
+    guess: Cut | None = None  # runs, but does not give the same result
+
+
+def find_cut(workload: Workload, world: World, seen: Observation) -> Cut | Uncut:
+    found = _with_splitter(workload, world) if workload.split_batch else _by_axes(workload, world, seen)
+    if isinstance(found, Uncut):
+        return found
+    changed = sorted({*seen.buffers_changed, *seen.accumulating})
+    if changed:
+        return Uncut(f"{changed[0]} changes in each forward pass, so pieces would change it several times", found)
+    if seen.has_own_backward:
+        return Uncut("loss_fn runs a backward pass of its own, which pieces cannot weight", found)
+    if seen.draws_outside_torch:
+        return Uncut("the step draws from Python's or NumPy's generator, perhaps once for the whole batch", found)
+    return found
+
+
+def _by_axes(workload: Workload, world: World, seen: Observation) -> Cut | Uncut:
+    leaves = trees.leaves(workload.batch)
+    for path, leaf in leaves.items():
+        if not isinstance(leaf, Tensor) and trees.tensors_in(leaf):
+            return Uncut(
+                f"{trees.describe(path)} is a {type(leaf).__name__}, which only your own split_batch can cut"
+            )
+    rows = next(p for p in _PRIMES if all(size % p for size in seen.dimensions if size) or p == _PRIMES[-1])
+    failures = []
+    for axes in islice(guess_axes(workload.batch), _MOST_GUESSES):
+        found = _trace(workload, world, Cut(axes), rows)
+        if isinstance(found, Cut):
+            return found
+        failures.append(found)
+        if found.reason.startswith("batch normalisation"):
+            break
+    if not failures:
+        return Uncut("the batch has one row")
+    return next((failure for failure in failures if failure.guess), failures[0])
+
+
+def guess_axes(batch: Any) -> Iterator[Axes]:
+    """Ways to read the batch, likeliest first."""
+    leaves = trees.leaves(batch)
+    tensors = {p: t for p, t in leaves.items() if isinstance(t, Tensor) and t.dim() and t.layout == torch.strided}
+    if tensors and all(len(tensor) == 1 for tensor in tensors.values()):
+        return
+    shared = Counter(size for tensor in tensors.values() for size in dict.fromkeys(tensor.shape[:2]))
+    shared.update(len(items) for items in _lists(batch).values() if not tensors)
+    later: list[Axes] = []
+    for rows in [size for size, _ in shared.most_common(3) if size > 1]:
+        lists = {path: 0 for path, items in _lists(batch).items() if len(items) == rows}
+        choices = {
+            path: [axis for axis, size in enumerate(tensor.shape[:3]) if size == rows]
+            for path, tensor in tensors.items()
+            if rows in tensor.shape[:3] and not any(path[: len(outer)] == outer for outer in lists)
+        }
+        first, second = ({p: axes[min(i, len(axes) - 1)] for p, axes in choices.items()} for i in (0, 1))
+        likely = [first | lists] + ([second | lists] if second != first else [])
+        yield from likely
+        # An input may have as many rows as the batch by coincidence.
+        for left_out in (*combinations(likely[0], 1), *combinations(likely[0], 2)):
+            later.append({path: axis for path, axis in likely[0].items() if path not in left_out})
+        mixed = (dict(zip(choices, axes, strict=True)) | lists for axes in product(*choices.values()))
+        later += [axes for axes in islice(mixed, 8) if axes not in likely]
+    yield from filter(None, later)
+
+
+def _lists(node: Any, path: trees.Path = ()) -> dict[trees.Path, Any]:
+    """Lists that may hold one item per row. A batch that is itself a list of tensors holds fields."""
+    parts = trees.children(node)
+    if parts is None:
+        return {}
+    alike = len({type(part) for part in parts.values()}) == 1
+    if type(node) in (list, tuple) and alike and (path or not isinstance(node[0], Tensor)):
+        return {path: node}
+    return {p: items for key, part in parts.items() for p, items in _lists(part, (*path, key)).items()}
+
+
+def _trace(workload: Workload, world: World, cut: Cut, rows: int) -> Cut | Uncut:
+    size = cut.rows(workload.batch)
+    trace = RowTrace(rows)
+    try:
+        with world(workload.batch) as run:
+            batch = cut.take(run.batch, [row % size for row in range(rows)])
+            for path, leaf in trees.leaves(batch).items():
+                if isinstance(leaf, Tensor) and path not in cut.axes and any(path[: len(p)] == p for p in cut.axes):
+                    trace.set_tag(leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False))
+            with torch.enable_grad(), trace:
+                loss, outputs = run.step.forward(batch, trace.sites)
+            tag = trace.tag_of(loss)
+            parts = {path: (leaf, trace.tag_of(leaf)) for path, leaf in trees.leaves(outputs).items()}
+    except TraceTooLongError:
+        raise
+    except Exception as error:
+        detail = str(error).strip().partition("\n")[0][:120]
+        return Uncut(f"the loss fails on another number of rows ({type(error).__name__}: {detail})")
+    cut = replace(cut, draws_random=trace.draws_random)
+    rules: dict[trees.Path, int | Divisor] = {}
+    unjoinable = ""
+    for path, (leaf, leaf_tag) in parts.items():
+        if isinstance(leaf, int | float) and not isinstance(leaf, bool):
+            leaf_tag = trace.read.get(leaf) or _number_tag(leaf, rows, bool(trace.read))
+        if (rule := _joining_rule(leaf, leaf_tag, rows)) is not None:
+            rules[path] = rule
+        elif leaf_tag is not None:
+            unjoinable = f"{trees.describe(path, 'outputs')} cannot be put together from pieces"
+    cut = replace(cut, outputs=rules)
+    if not isinstance(tag, Total) or not tag.divisors:
+        return Uncut(tag.reason if isinstance(tag, Mixed) else "the loss is no sum or mean over rows", cut)
+    if "nothing" in tag.divisors and (len(tag.divisors) > 1 or tag.constant):
+        return Uncut("the loss adds a sum over rows to a term of another kind, so no one weight suits a piece", cut)
+    divisors = tuple(sorted(tag.divisors, key=repr))
+    cut = replace(cut, divisors=divisors, has_constant=tag.constant, doubt=tag.doubt or trace.doubt)
+    return Uncut(unjoinable, cut) if unjoinable else cut
+
+
+def _number_tag(number: float, rows: int, any_read: bool) -> Tag | None:
+    """A Python number among the outputs, which no operator made."""
+    if isinstance(number, int) and number and number % rows == 0:
+        return Total(frozenset({"nothing"}))
+    return Mixed("computed in Python") if any_read else None
+
+
+def _joining_rule(leaf: Any, tag: Tag | None, rows: int) -> int | Divisor | None:
+    if isinstance(tag, Rows) and isinstance(leaf, Tensor) and not tag.positions:
+        in_order = tag.ragged or leaf.size(tag.axis) == (tag.run or 1) * rows
+        return tag.axis if in_order else None
+    if isinstance(tag, Total) and tag.divisors:
+        if "nothing" in tag.divisors:
+            return "nothing" if len(tag.divisors) == 1 and not tag.constant else None
+        return max(tag.divisors, key=lambda divisor: (isinstance(divisor, Count), repr(divisor)))
+    return None
+
+
+class _Reductions(Denominators):
+    def __init__(self) -> None:
+        super().__init__(None)
+        self.means: list[Site] = []
+        self.tallies: list[Site] = []
+
+    def keep(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+        if func in SUMS and not result.requires_grad:
+            self.tallies.append(site)
+        elif func not in SUMS and result.requires_grad and kwargs.get("reduction") != "sum":
+            self.means.append(site)
+
+
+def _with_splitter(workload: Workload, world: World) -> Cut | Uncut:
+    """There is no axis to follow, so the weights are a guess from the loss, which the probe must confirm."""
+    cut = Cut({}, splitter=workload.split_batch, doubt="the batch is cut by your split_batch", draws_random=True)
+    pieces = cut.split(workload.batch, 2)
+    if len(pieces) < 2:
+        return Uncut("split_batch gave one piece when asked for two")
+    reductions = _Reductions()
+    try:
+        with world(pieces[0]) as run, torch.enable_grad():
+            _, outputs = run.step.forward(run.batch, reductions)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(f"loss_fn fails on a piece from split_batch: {type(error).__name__}: {error}") from error
+    sites = reductions.means or reductions.tallies[-1:]
+    divisors: tuple[Divisor, ...] = tuple(map(Count, sites)) or ("nothing",)
+    rules: dict[trees.Path, int | Divisor] = {
+        path: 0 if leaf.dim() else divisors[0]
+        for path, leaf in trees.leaves(outputs).items()
+        if isinstance(leaf, Tensor)
+    }
+    return replace(cut, divisors=divisors, outputs=rules)

@@ -1,0 +1,285 @@
+"""Watch one forward and backward pass: what each module saves, costs and changes."""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.flop_counter import flop_registry
+
+from leanstep import marks, trees
+from leanstep.engine import internals
+from leanstep.engine.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.engine.device import size_of
+from leanstep.engine.rewind import Effects
+from leanstep.snapshot import Attributes, RandomState, global_generators, reachable_generators
+from leanstep.survey.world import DryRun
+
+
+@dataclass
+class Call:
+    """One call of a module. Times count operators; storages are numbered."""
+
+    start: int
+    first_save: int
+    inputs: list[int]
+    end: int = 0
+    last_save: int = 0  # one past the index of its last entry in `Observation.saves`
+    changed_arguments: bool = False
+
+
+@dataclass
+class Observation:
+    calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    saves: list[tuple[int, int]] = field(default_factory=list)  # (time, storage), for backward
+    sizes: dict[int, int] = field(default_factory=dict)  # of the storages that the forward pass made
+    elapsed: list[float] = field(default_factory=lambda: [0.0])  # estimated seconds before each time
+    writes: dict[int, int] = field(default_factory=dict)  # when each storage was last changed in place
+    reads: dict[Tensor, list[int]] = field(default_factory=lambda: defaultdict(list))  # of parameters
+    unsafe: dict[nn.Module, str] = field(default_factory=dict)  # cannot be run twice, and why
+    written: set[str] = field(default_factory=set)
+    attributes: dict[nn.Module, list[str]] = field(default_factory=dict)
+    generators: list[tuple[int, Any]] = field(default_factory=list)  # passed to an operator, and when
+    buffers_changed: list[str] = field(default_factory=list)  # in place, or by rebinding
+    accumulating: list[str] = field(default_factory=list)  # attributes that count, average or collect
+    changes_batch: bool = False
+    draws_outside_torch: bool = False
+    gradient_order: list[Tensor] = field(default_factory=list)
+    sparse_gradients: set[Tensor] = field(default_factory=set)
+    read_without_gradient: set[Tensor] = field(default_factory=set)
+    written_parameters: set[Tensor] = field(default_factory=set)
+    looked_up: set[Tensor] = field(default_factory=set)  # used as an embedding table
+    has_own_autocast: bool = False
+    has_own_checkpoints: bool = False
+    has_own_backward: bool = False  # loss_fn itself accumulates gradients
+    operators: set[str] = field(default_factory=set)
+    dimensions: set[int] = field(default_factory=set)
+
+    def effects(self, modules: Iterable[tuple[str, nn.Module]], calls: Iterable[Call] = ()) -> Effects:
+        modules, calls = list(modules), list(calls)
+        changed = [name for _, module in modules for name in self.attributes.get(module, ())]
+        changed += ["an argument" for call in calls if call.changed_arguments]
+        inputs = any(self.writes.get(storage, -1) >= call.start for call in calls for storage in call.inputs)
+        generators = [g for time, g in self.generators if not calls or any(c.start <= time < c.end for c in calls)]
+        generators += reachable_generators(module.forward for _, module in modules)
+        return Effects(frozenset(self.written), frozenset(changed), inputs, tuple(generators))
+
+    def calls_of(self, block: Block) -> list[Call]:
+        if block.span is None:
+            return self.calls.get(block.module, [])
+        children: Any = block.module
+        firsts, lasts = (self.calls.get(children[i], []) for i in (block.span[0], block.span[1] - 1))
+        return [
+            Call(a.start, a.first_save, a.inputs, b.end, b.last_save, a.changed_arguments or b.changed_arguments)
+            for a, b in zip(firsts, lasts, strict=False)
+        ]
+
+
+def observe(run: DryRun) -> Observation:
+    step = run.step
+    model, seen = step.workload.model, Observation()
+    modules = list(model.named_modules())
+    watcher = _Watcher(run, seen)
+    random = RandomState(global_generators(step.device.where)[-2:])
+    held = Attributes(modules)
+    own_random = RandomState(g for g in held.generators if not isinstance(g, torch.Generator))
+    fired: Counter[Tensor] = Counter()
+
+    def on_gradient(parameter: Tensor) -> None:
+        fired[parameter] += 1
+        seen.has_own_backward |= not watcher.finished
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            seen.sparse_gradients.add(parameter)
+        parameter.grad = None
+
+    hooks = [p.register_post_accumulate_grad_hook(on_gradient) for p in step.parameters if p.requires_grad]
+    wrappers = {Block(name, module): [partial(watcher.wrap, module)] for name, module in modules}
+    try:
+        with torch.enable_grad(), patched(wrapped_forwards(wrappers)):
+            watcher.start(modules)
+            with saved_tensors_hooks(watcher.pack, watcher.unpack), watcher:
+                loss, _ = step.forward(run.batch)
+            watcher.finish()
+            seen.draws_outside_torch = bool(random.advanced() or own_random.advanced())
+            step.ranks.backward(loss, float(loss.requires_grad), last=True)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    seen.gradient_order = list(fired)
+    seen.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
+    seen.changes_batch = any(watcher.number(t) in seen.writes for t in trees.tensors_in(run.batch))
+    for tensor, name in held.tensors.items():
+        if watcher.number(tensor) in seen.writes:
+            seen.written.add(name)
+            seen.buffers_changed.append(name)
+    seen.accumulating = _accumulating(held, watcher)
+    for _, module in modules:
+        if any(not _is_torch_hook(hook) for hook in internals.forward_hooks(module)):
+            seen.unsafe.setdefault(module, "has a forward hook, which would fire twice")
+        if any(p in seen.written_parameters for p in module.parameters(recurse=False)):
+            seen.unsafe.setdefault(module, "changes its own weights in the forward pass")
+    return seen
+
+
+def _accumulating(held: Attributes, watcher: "_Watcher") -> list[str]:
+    """Changed attributes whose old value mattered. One that only holds the latest result is harmless."""
+    found = []
+    for name, before, after in held.changes():
+        if isinstance(before, Tensor):
+            carried_over = watcher.number(before) in watcher.operands
+        else:
+            carried_over = type(before) in (int, float) or (before is None and name.endswith("]"))
+        if carried_over and after is not None:
+            found.append(name)
+    return found
+
+
+def _is_torch_hook(hook: Any) -> bool:
+    """Spectral norm, weight norm and pruning only set a weight. Our own recorder only looks."""
+    return (getattr(hook, "__module__", None) or "").startswith(("torch.nn.utils.", "leanstep."))
+
+
+class _Watcher(internals.TorchDispatchMode):
+    def __init__(self, run: DryRun, seen: Observation) -> None:
+        super().__init__()
+        self.seen, self.device = seen, run.step.device
+        self.finished = False
+        self.operands: set[int] = set()
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._counter = count()
+        self._parameters: dict[int, list[Tensor]] = defaultdict(list)  # an RNN's weights share one storage
+        for parameter in run.step.parameters:
+            self._parameters[self.number(parameter)].append(parameter)
+        self._stack: list[nn.Module] = []
+        self._attributes: dict[nn.Module, Attributes] = {}
+        self._arguments: list[tuple[Call, Attributes]] = []
+        self._outer_autocast = bool(run.step.around_forward)
+        self._packing = False
+
+    @property
+    def now(self) -> int:
+        return len(self.seen.elapsed) - 1
+
+    def number(self, tensor: Tensor) -> int:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return -1
+        storage = tensor.untyped_storage()
+        if storage not in self._numbers:
+            self._numbers[storage] = next(self._counter)
+        return self._numbers[storage]
+
+    def start(self, modules: list[tuple[str, nn.Module]]) -> None:
+        self._attributes = {module: Attributes([(name, module)]) for name, module in modules}
+
+    def finish(self) -> None:
+        self.finished = True
+        for module in self._attributes:
+            self._check_attributes(module)
+        for call, arguments in self._arguments:
+            call.changed_arguments = bool(arguments.changed()) or any(
+                self.seen.writes.get(self.number(tensor), -1) >= call.start for tensor in arguments.tensors
+            )
+            if call.changed_arguments:
+                self.seen.written.update(arguments.tensors.values())
+        self._arguments.clear()
+
+    def _check_attributes(self, module: nn.Module) -> None:
+        if module not in self.seen.attributes and (changed := self._attributes[module].changed()):
+            self.seen.attributes[module] = changed
+
+    def wrap(self, module: nn.Module, forward: Forward) -> Forward:
+        return partial(self._call, module, forward)
+
+    def _call(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        seen = self.seen
+        if internals.in_backward():
+            seen.has_own_checkpoints = True
+            seen.unsafe[module] = "is already checkpointed by the model"
+            return forward(*args, **kwargs)
+        self._check_attributes(module)  # it may be switched for this call only, as by eval()
+        leaves = trees.leaves((args, kwargs)).values()
+        call = Call(self.now, len(seen.saves), [self.number(t) for t in leaves if isinstance(t, Tensor)])
+        if objects := [o for o in leaves if not isinstance(o, Tensor) and hasattr(o, "__dict__")]:
+            self._arguments.append((call, Attributes([], objects)))
+        if not self._outer_autocast and torch.is_autocast_enabled(self.device.where.type):
+            seen.has_own_autocast = True
+        self._stack.append(module)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._stack.pop()
+            call.end, call.last_save = self.now, len(seen.saves)
+            seen.calls[module].append(call)
+            self._check_attributes(module)
+
+    def pack(self, tensor: Tensor) -> Any:
+        self.seen.saves.append((self.now, self.number(tensor)))
+        self._packing = True
+        try:
+            # With real tensors, the host holds them, so that a step too large for the device can be seen.
+            return tensor.device, tensor.detach() if marks.simulated() else tensor.detach().cpu()
+        finally:
+            self._packing = False
+
+    def unpack(self, packed: Any) -> Tensor:
+        for module in self._stack:
+            self.seen.unsafe[module] = "takes a gradient inside its forward pass"
+        return packed[1].to(packed[0])
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, seen = kwargs or {}, self.seen
+        result = op(*args, **kwargs)
+        if self._packing:
+            return result
+        inputs, outputs = flat_tensors(*args, *kwargs.values()), flat_tensors(result)
+        name, numbers = internals.op_name(op), [self.number(tensor) for tensor in inputs]
+        seen.operators.add(name)
+        self.operands.update(numbers)
+        for number in numbers:
+            for parameter in self._parameters.get(number, ()):
+                seen.reads[parameter].append(self.now)
+                if name == "detach" or not torch.is_grad_enabled():
+                    seen.read_without_gradient.add(parameter)
+                if name == "embedding":
+                    seen.looked_up.add(parameter)
+        for tensor in flat_tensors(*internals.written_arguments(op, args, kwargs)):
+            seen.writes[self.number(tensor)] = self.now
+            seen.written_parameters.update(self._parameters.get(self.number(tensor), ()))
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            seen.generators.append((self.now, generator))
+        for tensor in outputs:
+            seen.dimensions.update(tensor.shape if not tensor.is_nested else ())
+            if (number := self.number(tensor)) not in numbers and number >= 0:
+                seen.sizes[number] = tensor.untyped_storage().nbytes()
+        seen.elapsed.append(seen.elapsed[-1] + self._seconds(op, args, kwargs, result, inputs + outputs))
+        return result
+
+    def _seconds(self, op: Any, args: Any, kwargs: Any, result: Any, tensors: list[Tensor]) -> float:
+        """Rough, and only used to rank blocks against each other."""
+        hardware = self.device.hardware
+        if op.is_view:
+            return 0.0
+        formula, flops = flop_registry.get(op.overloadpacket), 0
+        with suppress(Exception):
+            flops = formula(*args, **kwargs, out_val=result) if formula else 0
+        traffic = sum(map(size_of, tensors)) / hardware.memory_bandwidth
+        rate = hardware.half_flops if hardware.is_cuda else hardware.fp32_flops
+        return max(traffic, flops / rate, hardware.seconds_per_operator)
+
+
+def flat_tensors(*values: Any) -> list[Tensor]:
+    """Operators take tensors and flat lists of them."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += flat_tensors(*value)
+    return found
