@@ -177,7 +177,7 @@ def _large_tensor(evidence: _Evidence) -> Finding | None:
         facts = f"{made} In {dtype} it takes {format_size(size)}."
     else:
         title = f"{len(copies)} tensors of size {shape} are {evidence.share(size)} of the peak"
-        facts = f"{made} In {dtype} it takes {format_size(largest.bytes)}; together they take {format_size(size)}."
+        facts = f"{made} In {dtype} it takes {format_size(largest.bytes)}; all take {format_size(size)}."
     return Finding("large_tensor", title, facts, _large_tensor_remedy(evidence, largest, copies))
 
 

@@ -3,14 +3,13 @@
 import itertools
 
 from leanstep.render.page import Cell, Page
-from leanstep.render.words import phase_name
+from leanstep.render.words import fitting_phase_name
 from leanstep.report import Footprint, TimelinePoint
 from leanstep.units import format_size
 
 HEIGHT = 5
 _AXIS_WIDTH, _GAP = 11, 3
 _PHASE_STYLES = {"forward": "cyan", "backward": "blue", "optimizer": "magenta"}
-_SHORT_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "upd"}
 
 
 def resample(points: list[TimelinePoint], count: int) -> list[tuple[str, int]]:
@@ -56,9 +55,8 @@ def _cell(page: Page, phase: str, height: float, row: int, budget_row: int | Non
 
 def _phase_strip(chart: list[tuple[str, int]]) -> list[Cell]:
     cells: list[Cell] = []
-    for phase, run in itertools.groupby(phase for phase, _ in chart):
-        room = len(list(run))
-        names = (phase_name(phase), _SHORT_PHASES.get(phase, phase[:3]))
-        name = next((name for name in names if len(name) < room), phase_name(phase)[:1])
+    runs = [(phase, len(list(run))) for phase, run in itertools.groupby(phase for phase, _ in chart)]
+    for index, (phase, room) in enumerate(runs, start=1):
+        name = fitting_phase_name(phase, room if index == len(runs) else max(1, room - 1))
         cells.append((name.ljust(room), _PHASE_STYLES.get(phase, "dim")))
     return cells

@@ -30,7 +30,8 @@ NUMERICS = {
     "lower_precision": "lower precision",
     "inexact": "INEXACT, the gradients differ from the plain loop's",
 }
-PHASES = {"optimizer": "update"}
+_PHASES = {"optimizer": "update"}
+_SHORT_PHASES = {"forward": "fwd", "backward": "bwd", "optimizer": "upd"}
 
 
 def category_name(category: str) -> str:
@@ -38,7 +39,12 @@ def category_name(category: str) -> str:
 
 
 def phase_name(phase: str) -> str:
-    return PHASES.get(phase, phase)
+    return _PHASES.get(phase, phase)
+
+
+def fitting_phase_name(phase: str, letters: int) -> str:
+    names = (phase_name(phase), _SHORT_PHASES.get(phase, phase[:3]), phase_name(phase)[:1])
+    return next((name for name in names if len(name) <= letters), "")
 
 
 def categories_in(*tables: Mapping[str, int]) -> list[str]:
