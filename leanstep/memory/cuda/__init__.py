@@ -1,0 +1,1 @@
+"""Makes CPU tensors take the paths that CUDA tensors would."""

@@ -1,0 +1,129 @@
+"""Sends whatever names CUDA to the CPU, which stands in for it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from leanstep import marks
+from leanstep.memory import internals
+from leanstep.memory.calls import tensors_of
+from leanstep.memory.phantoms import CPU, is_phantom
+
+_READS_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+
+
+class Guests(Protocol):
+    is_paused: bool
+
+    def take_in(self, tensor: Tensor) -> None:
+        """A real CUDA tensor is about to be used."""
+
+    def assume(self, text: str, uncertain_bytes: int) -> None: ...
+
+
+def _names_cuda(device: Any) -> bool:
+    if isinstance(device, torch.device):
+        return device.type == "cuda"
+    return type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
+
+
+def _moved(tensor: Tensor, *, to_host: bool) -> Tensor:
+    """A real copy, if the tensor crosses between host and device."""
+    if not marks.simulated() or marks.is_on_host(tensor) == to_host or isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    if tensor.layout is not torch.strided:
+        return tensor
+    copy = torch.empty_like(tensor, device=CPU)
+    return (marks.put_on_host(copy) if to_host else copy).copy_(tensor)
+
+
+class Redirect(TorchFunctionMode):
+    def __init__(self, guests: Guests | None) -> None:
+        super().__init__()
+        self._guests = guests
+        self._meets_cuda = guests is not None and torch.cuda.is_initialized()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._guests is not None and self._guests.is_paused:
+            return function(*args, **kwargs)
+        if self._meets_cuda and self._guests is not None:
+            for tensor in tensors_of((*args, *kwargs.values())):
+                if tensor.is_cuda:
+                    self._guests.take_in(tensor)
+        if function is Tensor.to:
+            return self._to(args, kwargs)
+        if function is Tensor.cuda:
+            return _moved(args[0], to_host=False)
+        if function is Tensor.cpu:
+            return _moved(args[0], to_host=True)
+        if function is Tensor.pin_memory:
+            return _moved(args[0], to_host=True)
+        if kwargs:
+            if _names_cuda(kwargs.get("device")):
+                kwargs = kwargs | {"device": CPU}
+            if kwargs.get("pin_memory"):
+                return marks.put_on_host(function(*args, **(kwargs | {"pin_memory": False})))
+        if function in _READS_MEMORY and self._guests is not None and is_phantom(args[0]):
+            self._guests.assume("Values read into Python or NumPy are not known, and were taken as 0", 0)
+        return function(*args, **kwargs)
+
+    @staticmethod
+    def _to(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        tensor, *rest = args
+        device = rest[0] if rest else kwargs.get("device")
+        if not isinstance(device, str | int | torch.device):
+            return tensor.to(*rest, **kwargs)
+        if _names_cuda(device):
+            rest, kwargs = ([CPU, *rest[1:]], kwargs) if rest else (rest, kwargs | {"device": CPU})
+        # A torch.device("cpu") may have come from a stand-in's .device, so it means the device.
+        return _moved(tensor, to_host=False).to(*rest, **kwargs)
+
+
+def _for_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda device_type="cuda": function("cpu" if device_type == "cuda" else device_type)
+
+
+@contextmanager
+def cuda_redirected(guests: Guests | None) -> Iterator[None]:
+    mode = Redirect(guests)
+    start_autocast, run_backward = torch.autocast.__init__, getattr(*internals.BACKWARD_ENTRY)
+
+    @functools.wraps(start_autocast)
+    def autocast_on_cpu(self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
+        if device_type == "cuda":
+            is_nested = torch.is_autocast_enabled("cpu")
+            device_type, dtype = "cpu", dtype or (None if is_nested else torch.float16)
+        start_autocast(self, device_type, dtype, *args, **kwargs)
+
+    def backward_in_mode(*args: Any, **kwargs: Any) -> Any:
+        """torch leaves function modes as it enters backward, but recomputation needs this one."""
+        with ExitStack() as stack:
+            if not internals.function_mode_is_active(mode):
+                stack.enter_context(mode)
+            return run_backward(*args, **kwargs)
+
+    with (
+        internals.patched(torch.autocast, "__init__", autocast_on_cpu),
+        internals.patched(torch, "is_autocast_enabled", _for_the_cpu(torch.is_autocast_enabled)),
+        internals.patched(torch, "get_autocast_dtype", _for_the_cpu(torch.get_autocast_dtype)),
+        internals.patched(*internals.BACKWARD_ENTRY, backward_in_mode),
+        internals.patched(torch.nn.Module, "to", _module_to(torch.nn.Module.to)),
+        mode,
+    ):
+        yield
+
+
+def _module_to(move: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(move)
+    def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if args and _names_cuda(args[0]):
+            args = (CPU, *args[1:])
+        return move(module, *args, **kwargs)
+
+    return to

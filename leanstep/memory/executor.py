@@ -1,0 +1,171 @@
+"""Runs one operator without data: for real where that is cheap and possible, otherwise on shapes alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep.errors import TraceError
+from leanstep.memory import guesses, shapes
+from leanstep.memory.calls import Call, size_of, tensors_of
+from leanstep.memory.phantoms import CPU, is_phantom_storage, new_phantom, span
+from leanstep.memory.sparse import SparseRules
+from leanstep.memory.target import Target
+from leanstep.memory.values import FLOAT_LIMIT, INTEGER_LIMIT, Values, is_small
+from leanstep.units import MIB
+
+_LARGEST_INPUTS = 16 * MIB  # of an operator that is computed for real
+_UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# The flag that this sets stays as it was: no gradient overflows in a simulation.
+_UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
+
+
+class Executor:
+    def __init__(self, target: Target, assume: Callable[[str, int], None], *, building: bool) -> None:
+        """While `building`, real tensors may be written, and batches get more room for values."""
+        self.values = Values(protect=not building)
+        self._target, self._assume = target, assume
+        self._float_limit = INTEGER_LIMIT if building else FLOAT_LIMIT
+        self._guesses = guesses.Guesses(self.values, assume)
+        self._sparse = SparseRules(self.values, target, assume)
+
+    def run(self, call: Call) -> Any:
+        signature = call.signature
+        if call.is_sparse or self._sparse.makes_sparse(call):
+            return self._sparse.run(call)
+        if signature.is_resize:
+            return self._resize(call)
+        if signature.is_in_place:
+            return self._in_place(call)
+        known = signature.is_like or self.values.all_known(call.tensors)
+        if not signature.returns:  # an assertion
+            return self._compute(call) if known and call.name != "record_stream" else None
+        if guess := self._guesses.rule_for(call):
+            return self._compute(call) if known and self._has_small_inputs(call) else guess(call)
+        try:
+            results = shapes.results_of(call, self._target)
+        except NotImplementedError:
+            results = None
+        if results is None:
+            return self._without_meta_kernel(call, known)
+        if known and self._has_small_results(call, results) and self._has_small_inputs(call):
+            try:
+                return self._compute(call)
+            except NotImplementedError:
+                pass  # a kernel that only CUDA has
+        if signature.written:
+            self._forget(call.written())
+        return self._with_hints(call, shapes.phantoms_for(results, call.tensors))
+
+    def _has_small_results(self, call: Call, results: shapes.Results) -> bool:
+        limit = FLOAT_LIMIT if call.name in _UNINITIALIZED else self._float_limit  # weights start so
+        return all(is_small(layout.storage_bytes, layout.dtype, limit) for layout in results.layouts)
+
+    @staticmethod
+    def _has_small_inputs(call: Call) -> bool:
+        return call.signature.is_like or sum(map(size_of, call.tensors)) <= _LARGEST_INPUTS
+
+    def _compute(self, call: Call) -> Any:
+        if call.signature.written:
+            written = call.written()
+            for tensor in written:
+                self.values.prepare_to_write(tensor)
+            if not self.values.all_known(written):  # too large for a shadow
+                raise NotImplementedError
+        if call.signature.is_like:
+            result = call.run_on(shapes.meta_like, device=CPU)
+        else:
+            result = call.run_on(self.values.readable)
+        if call.name in _UNINITIALIZED:
+            result.zero_()
+        return result if call.signature.is_in_place else self.values.own(result)
+
+    def _forget(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self.values.forget(tensor)
+
+    def _in_place(self, call: Call) -> Any:
+        signature = call.signature
+        written = call.args[0] if call.name == _UNSCALE else call.written()
+        if signature.outs and not all(tensor.numel() for tensor in written):
+            self._size_outs(call, written)
+        computed = False
+        if self.values.all_known(call.tensors):
+            try:
+                self._compute(call)
+                computed = True
+            except NotImplementedError:
+                pass
+        if not computed:
+            self._forget(written)
+        if signature.returns < 2:
+            return call[signature.written[0]] if signature.returns else None
+        return tuple(call[name] for name in signature.outs or signature.written)
+
+    def _size_outs(self, call: Call, outs: list[Tensor]) -> None:
+        try:
+            layouts = shapes.results_of(call, self._target).layouts
+        except NotImplementedError as error:
+            raise _cannot_simulate(call) from error
+        for out, layout in zip(outs, layouts, strict=False):
+            if not out.numel():
+                self._grow(out, layout.shape, layout.stride)
+
+    def _resize(self, call: Call) -> Tensor:
+        tensor = call.args[0]
+        resized = shapes.run_on_meta(call)
+        storage = tensor.untyped_storage()
+        needed = (tensor.storage_offset() + span(resized.shape, resized.stride())) * tensor.element_size()
+        if needed <= storage.nbytes():
+            return tensor.as_strided_(resized.shape, resized.stride())
+        is_own = not is_phantom_storage(storage) and not self.values.is_foreign(storage)
+        if is_own and is_small(needed, tensor.dtype):
+            return call.run()
+        return self._grow(tensor, resized.shape, resized.stride())
+
+    def _grow(self, tensor: Tensor, shape: torch.Size, stride: tuple[int, ...]) -> Tensor:
+        if is_small(span(shape, stride) * tensor.element_size(), tensor.dtype) and not tensor.numel():
+            room = self.values.own(torch.empty_strided(shape, stride, dtype=tensor.dtype, device=CPU).zero_())
+        else:
+            room = new_phantom(shape, tensor.dtype, stride)
+        return tensor.set_(room.untyped_storage(), 0, shape, stride)
+
+    def _without_meta_kernel(self, call: Call, known: bool) -> Any:
+        if not self._has_small_inputs(call):
+            raise _cannot_simulate(call)
+        try:
+            if known:
+                return self._compute(call)
+            result = call.run_on(
+                lambda t: self.values.readable(t).clone() if self.values.known(t) else _zeros(t)
+            )
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise _cannot_simulate(call) from error
+        self._forget(call.written())
+        size = sum(map(size_of, tensors_of(result)))
+        self._assume(f"{call.name} has no rule for its shapes, so it was run on zeros", size)
+        return shapes.phantoms_for(shapes.describe(result, []), [])
+
+    def _with_hints(self, call: Call, result: Any) -> Any:
+        """Give a phantom result what little can be said of its values."""
+        last = result[-1] if type(result) is tuple else result
+        if not isinstance(last, Tensor) or last.dtype.is_floating_point or not call.tensors:
+            return result
+        if guesses.ranks_few_scores(call) and (indices := guesses.invented_ranking(call, last)) is not None:
+            self._assume(f"The scores that {call.name} ranks are not known, and were taken as random", 0)
+            self.values.own(indices)
+            return (*result[:-1], indices) if type(result) is tuple else indices
+        guesses.pass_on_likely_value(call, last)
+        return result
+
+
+def _zeros(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor, device=CPU)
+
+
+def _cannot_simulate(call: Call) -> TraceError:
+    return TraceError(
+        f"The operator {call.name} cannot run on tensors without data, since nothing says what shapes it "
+        "returns. Give it a rule with torch.library.register_fake, or plan on the device itself."
+    )

@@ -1,0 +1,82 @@
+"""Records a trace from real tensors, on the CPU or on CUDA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanstep import marks
+from leanstep.memory import internals
+from leanstep.memory.attribution import Attribution
+from leanstep.memory.calls import Call, has_own_dispatch, signature_of, tensors_of
+from leanstep.memory.ledger import Ledger
+from leanstep.memory.target import current_target
+
+
+class Recorder(Ledger):
+    """Tensors are real and so are their lives. Scratch memory inside kernels follows the same rules as
+    in a simulation, since only the allocator can see it."""
+
+    def __init__(self, device: torch.device, *, attribute: bool) -> None:
+        is_cuda = device.type == "cuda"
+        capability = torch.cuda.get_device_capability(device) if is_cuda else (0, 0)
+        attribution = Attribution(within_caller=False) if attribute else None
+        super().__init__(current_target(is_cuda, capability), attribution)
+        has_no_index = is_cuda and device.index is None
+        self._device = torch.device("cuda", torch.cuda.current_device()) if has_no_index else device
+
+    def _is_host_memory(self, tensor: Tensor) -> bool:
+        return tensor.device != self._device if self._target.is_cuda else not tensor.is_cpu
+
+    def _stays_on_host(self, call: Call, result: Any) -> bool:
+        return all(map(self._is_host_memory, tensors_of(result)))
+
+
+class _RecordingMode(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if internals.schema(operator) is None:
+            return operator(*args, **kwargs)
+        if types and has_own_dispatch(types):
+            return NotImplemented
+        signature = signature_of(operator)
+        with internals.no_function_modes():
+            if signature.is_view:
+                if signature.name != "lift_fresh":
+                    self._recorder.meet(tensors_of(args))
+                result = operator(*args, **kwargs)
+                self._recorder.viewed(signature, args, result)
+                return result
+            call = Call(signature, args, kwargs)
+            inputs = self._recorder.meet(call.tensors)
+            result = call.run()
+            self._recorder.ran(call, inputs, result)
+            return result
+
+
+@contextmanager
+def record(
+    device: torch.device | str,
+    *,
+    model: nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    batch: Any = None,
+    attribute: bool = True,
+) -> Iterator[Recorder]:
+    """Tensors on any other device count as host memory. The recorder can still be read afterwards."""
+    recorder = Recorder(torch.device(device), attribute=attribute)
+    recorder.adopt(model, optimizer, batch)
+    del model, optimizer, batch  # watching must keep nothing alive
+    try:
+        with marks.observed_by(recorder), _RecordingMode(recorder):
+            yield recorder
+    finally:
+        recorder.close()

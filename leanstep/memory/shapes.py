@@ -1,0 +1,169 @@
+"""The shapes of an operator's results, from torch's meta kernels and from rules where those fall short."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanstep.memory import cpu_kernels
+from leanstep.memory.calls import Call, tensors_of
+from leanstep.memory.cuda import shapes as cuda_shapes
+from leanstep.memory.phantoms import CPU, phantom_storage
+from leanstep.memory.target import Target
+
+_LARGEST_CACHE = 100_000
+_META = torch.device("meta")
+_FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
+
+
+class Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    storage_bytes: int
+    storage: int  # results with the same number share a storage
+
+
+class Argument(NamedTuple):
+    """A result that is one of the call's own tensors."""
+
+    position: int
+
+
+class Results(NamedTuple):
+    template: Any
+    layouts: tuple[Layout, ...]
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+
+
+def run_on_meta(call: Call) -> Any:
+    return call.run_on(meta_like, **_meta_options(call))
+
+
+def _meta_options(call: Call) -> dict[str, Any]:
+    position = call.signature.positions.get("device", -1)
+    return {"device": _META} if position >= len(call.args) else {}
+
+
+def _foreach(call: Call) -> Any:
+    """Meta kernels for lists are slow, and these results are simple."""
+    first = call.args[0] if isinstance(call.args[0], list) else call.args[1]
+    if call.name in _FOREACH_REDUCTIONS:
+        return [torch.empty((), dtype=call.get("dtype") or t.dtype, device=_META) for t in first]
+    return [torch.empty_like(t, device=_META) for t in first]
+
+
+def _like(name: str) -> Callable[[Call], Tensor]:
+    return lambda call: torch.empty(call[name].shape, dtype=call[name].dtype, device=_META)
+
+
+def _product_with_dtype(call: Call) -> Tensor:
+    left, right = call.tensors[-2:]
+    shape = torch.matmul(meta_like(left), meta_like(right)).shape
+    return torch.empty(shape, dtype=call["out_dtype"], device=_META)
+
+
+def _grouped_product(call: Call) -> Tensor:
+    """torch's meta kernel takes bf16 only, though the real ones fall back to a loop."""
+    left, right, offsets = call["self"], call["mat2"], call["offs"]
+    groups = (len(offsets),) if left.dim() == right.dim() == 2 else ()
+    if left.dim() == right.dim() == 3:
+        groups = (len(left),)
+    shape = (*groups, left.shape[-2], right.shape[-1])
+    return torch.empty(shape, dtype=call["out_dtype"] or left.dtype, device=_META)
+
+
+_RULES: dict[str, Callable[[Call], Any]] = {
+    "_ctc_loss_backward": _like("log_probs"),
+    "_grouped_mm": _grouped_product,
+}
+
+
+def _rule_for(call: Call, target: Target) -> Callable[[Call], Any] | None:
+    if call.name.startswith("_foreach") and not call.signature.written:
+        return _foreach
+    if call.name in ("mm", "addmm", "bmm", "baddbmm") and call.get("out_dtype") and not call.signature.outs:
+        return _product_with_dtype
+    own = cuda_shapes.RULES if target.is_cuda else cpu_kernels.SHAPES
+    return own.get(call.name) or _RULES.get(call.name)
+
+
+def describe(result: Any, arguments: list[Tensor]) -> Results:
+    """Reduce tensors to their layouts."""
+    positions = {id(tensor): index for index, tensor in enumerate(arguments)}
+    storages: dict[torch.UntypedStorage, int] = {}
+    layouts: list[Layout] = []
+
+    def reduce(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([reduce(item) for item in value])
+        if not isinstance(value, Tensor):
+            return value
+        if id(value) in positions:
+            return Argument(positions[id(value)])
+        storage = value.untyped_storage()
+        number = storages.setdefault(storage, len(storages))
+        offset = int(value.storage_offset())
+        layouts.append(Layout(value.shape, value.stride(), offset, value.dtype, storage.nbytes(), number))
+        return layouts[-1]
+
+    return Results(reduce(result), tuple(layouts))
+
+
+def _work_out(call: Call, target: Target) -> Results:
+    if rule := _rule_for(call, target):
+        return describe(rule(call), [])
+    stand_ins: list[Tensor] = []
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        stand_ins.append(meta_like(tensor))
+        return stand_ins[-1]
+
+    kwargs_first = tensors_of(list(call.kwargs.values()))
+    result = call.run_on(stand_in, **_meta_options(call))
+    in_call_order = stand_ins[len(kwargs_first) :] + stand_ins[: len(kwargs_first)]
+    if call.signature.outs:
+        return describe(result, [])
+    return describe(result, in_call_order if call.signature.written else [])
+
+
+_caches: dict[bool, dict[Any, Results]] = {False: {}, True: {}}
+
+
+def results_of(call: Call, target: Target) -> Results:
+    cache = _caches[target.is_cuda]
+    key = call.key if call.tensors else (call.key, torch.get_default_dtype())
+    results = cache.get(key)
+    if results is None:
+        if len(cache) > _LARGEST_CACHE:
+            cache.clear()
+        results = cache[key] = _work_out(call, target)
+    return results
+
+
+def phantoms_for(results: Results, arguments: list[Tensor]) -> Any:
+    storages: dict[int, torch.UntypedStorage] = {}
+
+    def build(value: Any) -> Any:
+        kind = type(value)
+        if kind is Layout:
+            storage = storages.get(value.storage)
+            if storage is None:
+                storage = storages[value.storage] = phantom_storage(value.storage_bytes)
+            empty = torch.empty(0, dtype=value.dtype, device=CPU)
+            return empty.set_(storage, value.offset, value.shape, value.stride)
+        if kind is Argument:
+            return arguments[value.position]
+        return kind([build(item) for item in value]) if kind is tuple or kind is list else value
+
+    try:
+        return build(results.template)
+    finally:
+        del build  # it refers to itself, and the cycle would keep these tensors alive

@@ -1,0 +1,210 @@
+"""Runs real training code on tensors without data, and records what it would allocate."""
+
+import gc
+import importlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import marks
+from leanstep.errors import LeanstepError, TraceError, TraceTooLongError
+from leanstep.hardware import Hardware
+from leanstep.memory import internals, phantoms
+from leanstep.memory.attribution import Attribution
+from leanstep.memory.calls import Call, Signature, has_own_dispatch, signature_of, tensors_of
+from leanstep.memory.cuda.kernels import cuda_kernels
+from leanstep.memory.cuda.redirect import cuda_redirected
+from leanstep.memory.executor import Executor
+from leanstep.memory.ledger import Ledger
+from leanstep.memory.pretrained import weights_not_loaded
+from leanstep.memory.target import Target, current_target
+from leanstep.memory.twins import Twins
+from leanstep.workload import Workload
+
+LONGEST_STEP = 400_000  # operators between two steps' starts, views included
+_OPERATORS_TO_BLAME_A_GUESS = 3
+
+
+class Simulation(Ledger):
+    simulated = True
+
+    def __init__(self, hardware: Hardware, undo: ExitStack, *, attribute: bool, building: bool) -> None:
+        target = current_target(hardware.is_cuda, hardware.capability)
+        super().__init__(target, Attribution(within_caller=True) if attribute else None)
+        self.batch: Any = None
+        self.executor = Executor(target, self.assume, building=building)
+        self.twins = Twins(self.executor.values, undo)
+        self.operators = 0
+        self._has_real_card = hardware.is_cuda and hardware.present
+        self._last_guess: tuple[int, str] | None = None
+        self.is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators in here are real and are not recorded. They must not be given phantoms."""
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
+
+    def note(self, kind: str, value: Any = None) -> None:
+        if kind == "step":
+            gc.collect(0)  # the collector is off, so this frees every cycle since the last step
+            self.operators, self._last_guess = 0, None
+        super().note(kind, value)
+
+    def assume(self, text: str, uncertain_bytes: int = 0) -> None:
+        self._last_guess = (self.operators, text)
+        super().assume(text, uncertain_bytes)
+
+    def take_in(self, tensor: Tensor) -> None:
+        with internals.unobserved():
+            self.twins.swap(tensor, keep_values=not tensor.requires_grad)
+
+    def _met_stranger(self, tensor: Tensor) -> None:
+        self.twins.guard_gradient(tensor)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(self.close)
+            if gc.isenabled():
+                gc.collect(0)
+                gc.disable()
+                stack.callback(gc.enable)
+            if self._target.is_cuda:
+                stack.enter_context(cuda_kernels(self._target))
+            stack.enter_context(marks.observed_by(self))
+            stack.enter_context(_phantom_mode(self._target, self.executor, self))
+            try:
+                yield
+            except LeanstepError:
+                raise
+            except Exception as error:
+                guess = self._last_guess
+                if guess is not None and self.operators - guess[0] <= _OPERATORS_TO_BLAME_A_GUESS:
+                    raise TraceError(
+                        f"The step depends on values. {guess[1]}, and then it raised "
+                        f"{type(error).__name__}: {error}"
+                    ) from error
+                raise
+
+
+class _PhantomMode(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, executor: Executor, simulation: Simulation | None) -> None:
+        super().__init__()
+        self._executor, self._simulation = executor, simulation
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled in here, and the wrapper that says so costs time
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        simulation = self._simulation
+        if simulation is not None and simulation.is_paused:
+            with internals.no_dispatch_modes():
+                return operator(*args, **kwargs)
+        if internals.schema(operator) is None:
+            raise TraceError(
+                f"{operator.name()} cannot run on tensors without data. Plan on the device itself."
+            )
+        if types and has_own_dispatch(types):
+            return NotImplemented
+        signature = signature_of(operator)
+        if signature.is_composite and signature.name != "_fused_rms_norm":  # only in inference mode
+            with self:
+                return internals.run_composite(operator, *args, **kwargs)
+        if simulation is not None:
+            simulation.operators += 1
+            if simulation.operators > LONGEST_STEP:
+                raise TraceTooLongError(
+                    f"One step runs more than {LONGEST_STEP:,} operators, which is the most that leanstep "
+                    "traces. Plan a shorter sequence or fewer layers, or pass plan= to skip planning."
+                )
+        with internals.no_function_modes(), internals.no_dispatch_modes():
+            if signature.is_view:
+                return self._view(signature, args, kwargs)
+            device = kwargs.get("device")
+            if device is not None and device.type != "cpu":
+                if device.type == "meta":
+                    return operator(*args, **kwargs)
+                kwargs["device"] = phantoms.CPU
+            call = Call(signature, args, kwargs)
+            if call.tensors and call.tensors[0].is_meta and device is None:
+                return call.run()
+            if simulation is None:
+                return self._executor.run(call)
+            inputs = simulation.meet(call.tensors)
+            result = self._executor.run(call)
+            simulation.ran(call, inputs, result)
+            return result
+
+    def _view(self, signature: Signature, args: Any, kwargs: Any) -> Any:
+        simulation = self._simulation
+        if signature.name == "lift_fresh":
+            if args[0].untyped_storage().resizable():  # otherwise it borrows NumPy's memory
+                self._executor.values.own(args[0])
+        elif simulation is not None:
+            simulation.meet(tensors_of(args[0]) if args else [])
+        if args and signature.name in ("t", "transpose", "permute") and args[0].is_sparse:
+            result = self._executor.run(Call(signature, args, kwargs))  # these copy
+        else:
+            result = signature.operator(*args, **kwargs)
+        if simulation is not None:
+            simulation.viewed(signature, args, result)
+        return result
+
+
+@contextmanager
+def _phantom_mode(target: Target, executor: Executor, simulation: Simulation | None) -> Iterator[None]:
+    # Imported now, since a first import leaves cycles that keep the importing frames' tensors alive.
+    importlib.import_module("torch._dynamo")
+    with ExitStack() as stack:
+        stack.callback(phantoms.release_touched_pages)
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if target.is_cuda:
+            stack.enter_context(cuda_redirected(simulation))
+        stack.enter_context(_PhantomMode(executor, simulation))
+        yield
+
+
+@contextmanager
+def without_data(hardware: Hardware) -> Iterator[None]:
+    """For building models and batches: large tensors come out phantom, and small ones hold values."""
+    target = current_target(hardware.is_cuda, hardware.capability)
+    executor = Executor(target, lambda text, uncertain_bytes: None, building=True)
+    with weights_not_loaded(), _phantom_mode(target, executor, None):
+        yield
+
+
+@contextmanager
+def simulate(
+    workload: Workload, hardware: Hardware, *, attribute: bool = False, keep_values: bool = True
+) -> Iterator[Simulation]:
+    """Run the user's own model and optimizer without data. Afterwards both are exactly as they were."""
+    with ExitStack() as undo:
+        simulation = Simulation(hardware, undo, attribute=attribute, building=False)
+        with internals.unobserved():
+            simulation.twins.swap_workload(workload)
+            simulation.twins.let_go()
+            simulation.batch = simulation.twins.batch(workload.batch, keep_values=keep_values)
+            simulation.twins.let_go()
+        simulation.adopt(workload.model, workload.optimizer, simulation.batch)
+        with simulation.running():
+            yield simulation
+
+
+@contextmanager
+def simulate_script(hardware: Hardware, *, attribute: bool = True) -> Iterator[Simulation]:
+    """Record code that builds its own model, all without data. Nothing is swapped."""
+    with ExitStack() as undo, weights_not_loaded():
+        simulation = Simulation(hardware, undo, attribute=attribute, building=True)
+        with simulation.running():
+            yield simulation
