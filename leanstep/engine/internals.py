@@ -154,3 +154,11 @@ def profiler_is_running() -> bool:
 def plain_tensor_functions() -> Iterator[None]:
     with torch._C.DisableTorchFunctionSubclass():
         yield
+
+
+def no_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)

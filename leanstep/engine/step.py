@@ -54,6 +54,7 @@ class Step:
         self.recomputed: set[nn.Module] = set()
         self.zero_fills_gradients = False
         self.expandable_segments = False
+        self.fuse: Callable[[Forward], Forward] | None = None  # compiles a function, if that is allowed
         self.ranks = Ranks()
         self.make_updater: Callable[..., Updater] = Updater
         # Where a recomputed block keeps its inputs: returns a function that gives the tensor back.

@@ -56,6 +56,8 @@ class Observation:
     read_without_gradient: set[Tensor] = field(default_factory=set)
     written_parameters: set[Tensor] = field(default_factory=set)
     looked_up: set[Tensor] = field(default_factory=set)  # used as an embedding table
+    # The modules that multiply by a learned sparse matrix; None is loss_fn itself.
+    sparse_products: set[nn.Module | None] = field(default_factory=set)
     has_own_autocast: bool = False
     has_own_checkpoints: bool = False
     has_own_backward: bool = False  # loss_fn itself accumulates gradients
@@ -241,6 +243,8 @@ class _Watcher(internals.TorchDispatchMode):
         inputs, outputs = flat_tensors(*args, *kwargs.values()), flat_tensors(result)
         name, numbers = internals.op_name(op), [self.number(tensor) for tensor in inputs]
         seen.operators.add(name)
+        if "mm" in name and any(tensor.is_sparse and tensor.requires_grad for tensor in inputs):
+            seen.sparse_products.add(self._stack[-1] if self._stack else None)
         self.operands.update(numbers)
         for number in numbers:
             for parameter in self._parameters.get(number, ()):

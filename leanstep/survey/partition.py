@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from torch import Tensor, nn
@@ -18,8 +18,11 @@ _WEIGHT_COPIES = 4  # of a streamed block at once: its own and the next one's we
 
 
 class Partitioner:
-    def __init__(self, model: nn.Module, seen: Observation) -> None:
+    def __init__(self, model: nn.Module, seen: Observation, barred: Mapping[str, str]) -> None:
         self.root, self.seen = Block("", model), seen
+        self.unsafe = dict(seen.unsafe)
+        for name, reason in barred.items():
+            self.unsafe |= dict.fromkeys(Block.find(model, name).modules(), reason)
         self.calls_of = cache(seen.calls_of)
         self.saved_bytes = cache(self._saved_bytes)
         self.own_weights = cache(self._own_weights)
@@ -59,7 +62,7 @@ class Partitioner:
     def _obstacle(self, block: Block) -> str:
         """Why the block cannot be run twice; empty if it can."""
         for name, module in block.named_modules():
-            reason = self.seen.unsafe.get(module, "")
+            reason = self.unsafe.get(module, "")
             # A block's own hooks run outside the part that is repeated.
             if reason and not (module is block.module and "hook" in reason):
                 return f"{name or 'the model'} {reason}"

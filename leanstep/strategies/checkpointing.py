@@ -1,0 +1,141 @@
+"""Recompute blocks during backward, instead of keeping what they save."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from torch import Tensor
+
+from leanstep.engine import internals
+from leanstep.engine.blocks import Block
+from leanstep.engine.recompute import Recomputation
+from leanstep.engine.step import Step
+from leanstep.plans import Plan
+from leanstep.snapshot import RandomState, torch_generators
+from leanstep.strategies.base import Declined, Strategy, counted
+from leanstep.survey.observation import flat_tensors
+from leanstep.survey.survey import Survey
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_MOST_RUNGS = 96
+
+
+@dataclass(frozen=True)
+class ActivationCheckpointing(Strategy):
+    name = "activation_checkpointing"
+    role = "dial"
+    layer = 3
+
+    blocks: list[str] | None = None  # None: every block that is found
+    keep_products: bool | None = None  # redo only the cheap operators
+
+    @classmethod
+    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+        partitioner = survey.partitioner
+        order = partitioner.recomputation_order(survey.blocks)
+        if not order:
+            if survey.seen.has_own_checkpoints:
+                raise Declined("The model already checkpoints its blocks.")
+            if obstacle := partitioner.obstacle(partitioner.root):
+                raise Declined(f"No block can safely run twice: {obstacle}.", "rejected")
+            raise Declined("No block saves more for backward than its own inputs.")
+        whole = partitioner.recomputation_order(survey.blocks, whole=True)
+        ladders = [[cls(_names(blocks)) for blocks in _thinned(order)]]
+        if whole and whole != order:
+            ladders.append([cls(_names(blocks)) for blocks in _thinned(whole)])
+        if whole and survey.hardware.is_cuda:
+            ladders.append([cls(_names(blocks), keep_products=True) for blocks in _thinned(whole)])
+        return ladders
+
+    def _blocks(self, survey: Survey) -> list[Block]:
+        model = survey.workload.model
+        return survey.blocks if self.blocks is None else [Block.find(model, name) for name in self.blocks]
+
+    def conflict(self, plan: Plan, survey: Survey) -> str:
+        return next(filter(None, map(survey.partitioner.obstacle, self._blocks(survey))), "")
+
+    def apply(self, step: Step, survey: Survey) -> None:
+        where, taken = step.device.where, set(step.recomputed)
+        memo = (lambda: _Products(torch_generators(where))) if self.keep_products else None
+        recomputation = Recomputation(step, self.name, memo)
+        for block in self._blocks(survey):
+            if block.modules().isdisjoint(taken):
+                recomputation.add(block, survey.effects(block))
+
+    def describe(self, survey: Survey) -> str:
+        blocks, whole = self._blocks(survey), set(survey.blocks)
+        inner = [block for block in blocks if block not in whole]
+        parts = [f"{len(blocks) - len(inner)} of {counted(len(whole), 'block')}"] if len(inner) < len(blocks) else []
+        if inner:
+            parts.append(f"{counted(len(inner), 'cheap part')} such as {inner[0].name}")
+        text = f"Recomputes {' and '.join(parts) or 'nothing'}"
+        text += ", keeping matrix products and attention." if self.keep_products else "."
+        obstacle = survey.partitioner.obstacle(survey.partitioner.root)
+        return f"{text} Left out: {obstacle}." if obstacle else text
+
+    def halves(self) -> Sequence[Self]:
+        blocks = self.blocks or []
+        middle = len(blocks) // 2
+        return [replace(self, blocks=half) for half in (blocks[:middle], blocks[middle:])] if middle else []
+
+
+def _names(blocks: list[Block]) -> list[str]:
+    return [block.name for block in blocks]
+
+
+def _thinned(order: list[list[Block]]) -> list[list[Block]]:
+    stride = -(-len(order) // _MOST_RUNGS)
+    return order[::-stride][::-1]
+
+
+class _Products(internals.TorchDispatchMode):
+    """Keeps the results of matrix products and attention from the first run, for the second."""
+
+    def __init__(self, generators: list[Any]) -> None:
+        super().__init__()
+        self._generators = generators
+        self._kept: list[tuple[Any, RandomState | None] | None] = []
+        self._by_storage: dict[Any, int] = {}
+        self._next: int | None = None  # None while recording
+
+    def recording(self) -> "_Products":
+        return self
+
+    def replaying(self) -> "_Products":
+        self._next = 0
+        return self
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, internals.op_name(op)
+        attention = "scaled_dot_product" in name
+        if not (attention or name in _PRODUCTS) or "out" in kwargs:
+            if self._next is None and self._by_storage:
+                for tensor in flat_tensors(*internals.written_arguments(op, args, kwargs)):
+                    if (index := self._by_storage.get(_storage(tensor))) is not None:
+                        self._kept[index] = None  # changed in place, so it is no longer the product
+            return op(*args, **kwargs)
+        if self._next is None:
+            result = op(*args, **kwargs)
+            self._by_storage |= {_storage(tensor): len(self._kept) for tensor in flat_tensors(result)}
+            # Skipping attention must leave the generator where its dropout left it.
+            self._kept.append((_aliases(result), RandomState(self._generators) if attention else None))
+            return result
+        self._next += 1
+        kept = self._kept[self._next - 1] if self._next <= len(self._kept) else None
+        if kept is None:
+            return op(*args, **kwargs)
+        self._kept[self._next - 1] = None
+        if kept[1] is not None:
+            kept[1].restore()
+        return kept[0]
+
+
+def _storage(tensor: Tensor) -> int:
+    return 0 if tensor.is_sparse else id(tensor.untyped_storage())
+
+
+def _aliases(result: Any) -> Any:
+    """Autograd is about to attach its graph to the originals."""
+    if isinstance(result, Tensor):
+        return result.detach()
+    return tuple(map(_aliases, result)) if isinstance(result, tuple) else result

@@ -1,0 +1,59 @@
+"""The list of strategies, and the one function that builds a step from a plan."""
+
+from leanstep.engine.device import Device
+from leanstep.engine.step import Step
+from leanstep.errors import UsageError
+from leanstep.plans import Plan
+from leanstep.strategies.accumulation import GradientAccumulation
+from leanstep.strategies.activation_offload import ActivationOffload
+from leanstep.strategies.base import Declined, Strategy
+from leanstep.strategies.checkpointing import ActivationCheckpointing
+from leanstep.strategies.expandable_segments import ExpandableSegments
+from leanstep.strategies.lean_update import LeanUpdate
+from leanstep.strategies.mixed_precision import MixedPrecision
+from leanstep.strategies.optimizer_offload import OptimizerOffload
+from leanstep.strategies.set_to_none import SetToNone
+from leanstep.strategies.sliced_loss.strategy import SlicedLoss
+from leanstep.strategies.sparse_products import SparseProducts
+from leanstep.strategies.update_in_backward import UpdateInBackward
+from leanstep.strategies.weight_streaming import WeightStreaming
+from leanstep.survey.survey import Survey
+from leanstep.workload import Workload
+
+# Cheapest first: the search escalates in this order, and the report lists them in it.
+STRATEGIES: dict[str, type[Strategy]] = {
+    strategy.name: strategy
+    for strategy in (
+        SetToNone,
+        LeanUpdate,
+        MixedPrecision,
+        SlicedLoss,
+        SparseProducts,
+        GradientAccumulation,
+        ActivationCheckpointing,
+        UpdateInBackward,
+        OptimizerOffload,
+        ActivationOffload,
+        WeightStreaming,
+        ExpandableSegments,
+    )
+}
+
+
+def strategies_of(plan: Plan) -> list[Strategy]:
+    for name in plan.strategies.keys() - STRATEGIES.keys():
+        raise UsageError(f"The plan names an unknown strategy, {name!r}. There are: {', '.join(STRATEGIES)}.")
+    return [kind.from_settings(plan.strategies[name]) for name, kind in STRATEGIES.items() if name in plan]
+
+
+def build_step(workload: Workload, plan: Plan, survey: Survey, device: Device) -> Step:
+    step = Step(workload, device, survey.traits)
+    for strategy in sorted(strategies_of(plan), key=lambda strategy: strategy.layer):
+        try:
+            if conflict := strategy.conflict(plan, survey):
+                raise Declined(f"{conflict[0].upper()}{conflict[1:]}.", "rejected")
+            strategy.apply(step, survey)
+        except Declined as declined:
+            declined.strategy = strategy.name
+            raise
+    return step

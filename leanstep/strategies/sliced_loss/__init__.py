@@ -1,0 +1,1 @@
+"""A linear head followed by cross-entropy, without ever holding all the logits."""

@@ -1,0 +1,218 @@
+"""Finds the head from the operators that the step calls, and swaps in lazy logits there."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from leanstep import marks
+from leanstep.engine import internals
+from leanstep.engine.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.engine.denominators import LABEL_LOSSES, loss_arguments
+from leanstep.engine.faults import PlanViolation
+from leanstep.engine.step import Step
+from leanstep.report import Numerics
+from leanstep.strategies.base import Declined, Strategy
+from leanstep.strategies.sliced_loss.kernel import Lookup, Tiling
+from leanstep.strategies.sliced_loss.logits import Head, LazyLogits, autocast_now
+from leanstep.survey.survey import Survey
+from leanstep.units import format_size
+
+_FEWEST_CLASSES = 128
+_LARGEST_TILE, _SMALLEST_TILE = 2**25, 2**14
+_MATMULS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
+
+
+@dataclass
+class _Pattern:
+    weights: set[Tensor] = field(default_factory=set)
+    # The innermost module around each use of those weights; None is loss_fn itself.
+    users: set[nn.Module | None] = field(default_factory=set)
+    logits: int = 0
+    obstacle: str = ""
+
+
+@dataclass(frozen=True)
+class SlicedLoss(Strategy):
+    name = "sliced_loss"
+    role = "switch"
+    layer = 1
+
+    tile: int | None = None  # logits held at once
+
+    def __post_init__(self) -> None:
+        if self.tile is not None and self.tile < 1:
+            raise ValueError("tile must be positive")
+
+    @classmethod
+    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+        pattern = survey.fact(_find)
+        if not pattern.weights:
+            raise Declined("The loss is no cross-entropy over a wide linear head.")
+        if pattern.obstacle:
+            raise Declined(f"The logits are needed whole: {pattern.obstacle}.", "rejected")
+        tile = _default_tile(pattern)
+        return [[cls(tile), cls(tile // 4)]]
+
+    def apply(self, step: Step, survey: Survey) -> None:
+        pattern = survey.fact(_find)
+        _install(step, pattern, self.tile or _default_tile(pattern), survey.seen.looked_up)
+
+    def describe(self, survey: Survey) -> str:
+        pattern = survey.fact(_find)
+        held = min(self.tile or _default_tile(pattern), pattern.logits)
+        return f"Holds {format_size(4 * held)} of {format_size(4 * pattern.logits)} of logits at a time."
+
+    def numerics(self, survey: Survey) -> Numerics:
+        return "reordered_sums"
+
+
+def _default_tile(pattern: _Pattern) -> int:
+    return min(_LARGEST_TILE, max(_SMALLEST_TILE, pattern.logits // 16))
+
+
+def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """(input, weight, bias), if the call is a linear layer with a parameter for its weight."""
+    if func is F.linear:
+        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+        hidden, weight, bias = named["input"], named["weight"], named.get("bias")
+    elif func in _MATMULS and len(args) == 2 and not kwargs and args[1]._base is not None:
+        hidden, weight, bias = args[0], args[1]._base, None
+        same = args[1].shape == weight.shape[::-1] and args[1].stride() == weight.stride()[::-1]
+        if not same or args[1].requires_grad != weight.requires_grad:
+            return None
+    else:
+        return None
+    plain = type(weight) is nn.Parameter and weight.dim() == 2 and weight.is_floating_point()
+    wide = plain and len(weight) >= _FEWEST_CLASSES and (bias is None or bias.dim() == 1)
+    return (hidden, weight, bias) if wide and type(hidden) is Tensor and hidden.dim() > 1 else None
+
+
+class _Heads(TorchFunctionMode):
+    def __init__(self, weights: set[Tensor], tiling: Tiling, heads: list[Head] | None = None) -> None:
+        super().__init__()
+        self._weights, self._tiling, self._heads = weights, tiling, heads
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.embedding and self._is_plain_lookup(args, kwargs):
+            return Lookup.apply(args[1], args[0], kwargs.get("padding_idx"), self._tiling.sink)
+        found = _linear(func, args, kwargs)
+        if found is None or found[1] not in self._weights:
+            return func(*args, **kwargs)
+        hidden, weight, bias = found
+        kind, scope = hidden.device.type, autocast_now(hidden.device.type)
+        casts = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
+        dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
+        head = Head(weight, bias, replace(self._tiling, dtype=dtype), versions=[(hidden, internals.version(hidden))])
+        if self._heads is not None:
+            self._heads.append(head)
+        recording = torch.is_grad_enabled()
+
+        def compute() -> Tensor:
+            with scope(), torch.set_grad_enabled(recording), internals.no_function_modes():
+                return func(*args, **kwargs)
+
+        return LazyLogits.make(head, hidden, hidden.dim() - 1, dtype, compute)
+
+    def _is_plain_lookup(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        special = kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq") or kwargs.get("sparse")
+        return len(args) == 2 and args[1] in self._weights and args[1].requires_grad and not special
+
+
+def _install(
+    step: Step, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[Head] | None = None
+) -> None:
+    def sink(weight: Tensor) -> Tensor | None:
+        """A tied table gets one gradient that the head and the embedding both add to."""
+        if not step.own_backward or step.ranks.count > 1 or internals.has_gradient_hooks(weight):
+            return None
+        if weight.grad is None and weight in tied:
+            weight.grad = marks.label(torch.zeros_like(weight), "gradients")
+        return weight.grad
+
+    tiling = Tiling(tile, torch.float32, step.device.hardware.is_cuda, sink)
+
+    def mode() -> _Heads:
+        return _Heads(pattern.weights, replace(tiling, fuse=step.fuse), heads)
+
+    def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        with mode():
+            return forward(*args, **kwargs)
+
+    for name, module in step.workload.model.named_modules():
+        if module in pattern.users:
+            step.wrap(Block(name, module), lambda forward: partial(run, forward))
+    if None in pattern.users:
+        step.around_forward.append(mode)
+
+
+class _Search(TorchFunctionMode):
+    """Notes every wide linear layer, and which of them lead straight to a cross-entropy."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stack: list[nn.Module | None] = [None]
+        self.users: dict[Tensor, set[nn.Module | None]] = {}
+        self.pattern = _Pattern()
+        self._made_by: dict[Any, Tensor] = {}
+
+    def inside(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        self.stack.append(module)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.stack.pop()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if found := _linear(func, args, kwargs):
+            self.users.setdefault(found[1], set()).add(self.stack[-1])
+            self._made_by[result.grad_fn] = found[1]
+        elif func is F.embedding and len(args) == 2:
+            self.users.setdefault(args[1], set()).add(self.stack[-1])
+        elif func in LABEL_LOSSES:
+            logits = loss_arguments(args, kwargs)["input"]
+            node = logits.grad_fn
+            for _ in range(16):
+                if node is None or node in self._made_by or not node.next_functions:
+                    break
+                node = node.next_functions[0][0]
+            if node is not None and node in self._made_by and len(self._made_by[node]) in logits.shape:
+                self.pattern.weights.add(self._made_by[node])
+                self.pattern.logits = max(self.pattern.logits, logits.numel())
+        return result
+
+
+def _find(survey: Survey) -> _Pattern:
+    workload, search = survey.workload, _Search()
+    pattern = search.pattern
+    if not survey.seen.operators & {"nll_loss_forward", "nll_loss2d_forward"}:
+        return pattern
+    wrappers = {
+        Block(name, module): [lambda forward, module=module: partial(search.inside, module, forward)]
+        for name, module in workload.model.named_modules()
+    }
+    with survey.world(workload.batch) as run, torch.enable_grad(), patched(wrapped_forwards(wrappers)):
+        run.step.forward(run.batch, search)
+    if not pattern.weights:
+        return pattern
+    pattern.users = set().union(*(search.users[weight] for weight in pattern.weights))
+    heads: list[Head] = []
+    del search
+    with survey.world(workload.batch) as run, torch.enable_grad():
+        _install(run.step, pattern, _LARGEST_TILE, set(), heads)
+        with patched(wrapped_forwards(run.step.wrappers)):
+            try:
+                run.step.forward(run.batch)
+            except PlanViolation as violation:
+                pattern.obstacle = str(violation)
+    if use := next((head.computed_for for head in heads if head.computed_for), ""):
+        pattern.obstacle = "loss_fn returns them" if use == "detach" else f"they also go into {use.strip('_')}"
+    return pattern

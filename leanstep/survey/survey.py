@@ -1,0 +1,64 @@
+"""What strategies know about a workload. Each fact is found when it is first asked for."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeVar
+
+from leanstep.engine.blocks import Block
+from leanstep.engine.cutting import Cut
+from leanstep.engine.optimizers import OptimizerTraits
+from leanstep.engine.rewind import Effects
+from leanstep.hardware import Hardware
+from leanstep.survey.cuts import Uncut, find_cut
+from leanstep.survey.observation import Observation, observe
+from leanstep.survey.partition import Partitioner
+from leanstep.survey.world import World
+from leanstep.workload import Workload
+
+T = TypeVar("T")
+
+
+class Survey:
+    def __init__(
+        self,
+        workload: Workload,
+        hardware: Hardware,
+        world: World,
+        traits: OptimizerTraits,
+        *,
+        can_probe: bool,
+        allow_inexact_split: bool = False,
+        ranks: int = 1,
+    ) -> None:
+        self.workload, self.hardware, self.world, self.traits = workload, hardware, world, traits
+        self.can_probe = can_probe  # real data will check what the trace cannot
+        self.allow_inexact_split = allow_inexact_split
+        self.ranks = ranks
+        self.barred_blocks: dict[str, str] = {}  # failed verification, and how
+        self._facts: dict[Any, Any] = {}
+
+    @cached_property
+    def seen(self) -> Observation:
+        with self.world(self.workload.batch) as run:
+            return observe(run)
+
+    @cached_property
+    def partitioner(self) -> Partitioner:
+        return Partitioner(self.workload.model, self.seen, self.barred_blocks)
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return self.partitioner.activation_blocks()
+
+    @cached_property
+    def cut(self) -> Cut | Uncut:
+        return find_cut(self.workload, self.world, self.seen)
+
+    def effects(self, block: Block) -> Effects:
+        return self.seen.effects(block.named_modules(), self.partitioner.calls_of(block))
+
+    def fact(self, find: Callable[["Survey"], T]) -> T:
+        """A strategy's own finding, made once."""
+        if find not in self._facts:
+            self._facts[find] = find(self)
+        return self._facts[find]
