@@ -16,7 +16,7 @@ from leanstep.units import GIB, MIB
 
 MARKUP = '</script><img src=x onerror="document.title=1">[bold red]{{7*7}}&amp;'
 SNIPPET = (
-    'trainer = LeanTrainer(model, optimizer, loss_fn, budget="6GiB", mixed_precision="bf16", max_grad_norm=1.0)\n'
+    'trainer = LeanTrainer(model, optimizer, loss_fn, budget="6GiB", mixed_precision="bf16")\n'
     "for batch in loader:\n    loss = trainer.step(batch).loss  # batch[0]"
 )
 
