@@ -93,7 +93,7 @@ def _shape(shape: Iterable[int]) -> str:
 
 
 def _place(allocation: Allocation) -> str:
-    module = f" in {allocation.module}" if allocation.module else ""
+    module = f" in module {allocation.module}" if allocation.module else ""
     return module + (f" at {allocation.source}" if allocation.source else "")
 
 
@@ -209,7 +209,7 @@ def _large_weight(evidence: _Evidence) -> Finding | None:
     with_state = _total(
         a
         for a in evidence.at_peak
-        if a.shape in (largest.shape, largest.shape[::-1]) and a.bytes == largest.bytes
+        if a.shape in (largest.shape, largest.shape[::-1]) and a.category != "activations"
     )
     if largest.bytes < 0.5 * total or with_state < _DOMINANT * evidence.peak:
         return None
@@ -237,7 +237,10 @@ def _name_of(weight: Allocation, workload: Workload | None) -> tuple[str, bool]:
         for name, parameter in module.named_parameters(path, recurse=False):
             if tuple(parameter.shape) == weight.shape:
                 return name, isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    return f"The weight of {weight.module}" if weight.module else "It", "embed" in weight.module.lower()
+    return (
+        f"The weight of module {weight.module}" if weight.module else "It",
+        "embed" in weight.module.lower(),
+    )
 
 
 def _batch_will_not_help(evidence: _Evidence) -> Finding | None:
@@ -347,5 +350,5 @@ def _saved_activations(evidence: _Evidence) -> Finding | None:
         f"against {format_size(evidence.lasting('parameters'))} "
         "of weights. They follow the size of the input and the depth, and not the number of parameters.",
         evidence.handled_by("activation_checkpointing", "gradient_accumulation", "activation_offload")
-        or "Recomputing blocks or cutting the batch shrinks them, where the strategies above allow it.",
+        or "Recomputing blocks or cutting the batch shrinks them, where that leaves the result as it is.",
     )

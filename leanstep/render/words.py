@@ -74,8 +74,12 @@ def tensor_text(tensor: TensorInfo) -> str:
     return f"{shape_text(tensor.shape)} {tensor.dtype.removeprefix('torch.')}".strip()
 
 
+def in_module(name: str) -> str:
+    return name and (f"in module {name}" if name[0].isdigit() else f"in {name}")
+
+
 def origin_text(tensor: TensorInfo) -> str:
-    parts = (tensor.op, tensor.module and f"in {tensor.module}", tensor.source and f"at {tensor.source}")
+    parts = (tensor.op, in_module(tensor.module), tensor.source and f"at {tensor.source}")
     return " ".join(part for part in parts if part)
 
 

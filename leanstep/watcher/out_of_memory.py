@@ -9,11 +9,12 @@ from leanstep.report import Finding
 from leanstep.units import format_size, parse_size
 
 _REQUEST = re.compile(r"tried to allocate (\d[\d.]* (?:bytes|[KMG]iB))", re.IGNORECASE)
+_OFFLOAD = "A smaller batch will do little. `leanstep plan` on this script says what offloading saves."
 _REMEDIES = {
     "activations": "Activations saved for backward are most of it. Recomputing or cutting the batch shrinks "
     "them: `leanstep plan` on this script says how far. In evaluation, use torch.no_grad().",
-    "optimizer_state": "A smaller batch will do little. `leanstep plan` on this script says what offloading saves.",
-    "parameters": "A smaller batch will do little. `leanstep plan` on this script says what offloading saves.",
+    "optimizer_state": _OFFLOAD,
+    "parameters": _OFFLOAD,
     "unattributed": "Most of it was allocated before the watch began. Start the watch earlier to see where.",
 }
 

@@ -265,13 +265,8 @@ class _Session:
         piles = self._by_step.piles()
         growth = growth_finding(piles, "step") if piles else None
         unbounded = Report(True, sys.maxsize, {}, peak, peak, device_kind="cuda" if is_cuda else "cpu")
-        findings = [
-            self.out_of_memory,
-            growth,
-            evaluation,
-            self._chains.finding(),
-            *find(unbounded, trace, None),
-        ]
+        troubles = [f for f in (self.out_of_memory, growth, evaluation, self._chains.finding()) if f]
+        leaks = growth is not None or evaluation is not None  # then the peak says little about the model
         assumptions = list(self._assumptions)
         if is_cuda and not any(
             allocation.op for allocation in trace.events if type(allocation) is Allocation
@@ -287,6 +282,6 @@ class _Session:
             largest_tensors=largest_tensors(trace),
             held_tensors=largest_tensors(Trace([a for a in live if a.category not in _MODEL_CATEGORIES])),
             card=read_card(self._device) if is_cuda else None,
-            findings=[finding for finding in findings if finding is not None],
+            findings=troubles + ([] if leaks else find(unbounded, trace, None)),
             assumptions=assumptions,
         )

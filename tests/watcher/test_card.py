@@ -139,7 +139,7 @@ def test_the_cause_of_running_out_is_told_apart(machine, request_size, limit, ca
     assert finding.title == f"Out of memory in backward{cause}"
 
 
-NEIGHBOUR = "import sys, torch; x = torch.ones(2**29, device='cuda'); torch.cuda.synchronize(); print(flush=True); input()"
+NEIGHBOUR = "import torch; x = torch.ones(2**29, device='cuda'); x[0].item(); print(flush=True); input()"
 
 
 @pytest.mark.gpu
