@@ -1,0 +1,126 @@
+"""What the child processes do: load the target, then plan it or measure one row."""
+
+import contextlib
+import dataclasses
+import json
+import sys
+
+from leanstep.api import bench_plans, plan_baseline_only, plan_workload, resolve_device, resolve_hardware
+from leanstep.cli.isolation import expect_progress
+from leanstep.cli.outcome import Planned
+from leanstep.errors import LeanstepError, TraceError, UsageError
+from leanstep.hardware import Hardware
+from leanstep.memory.simulation import without_data
+from leanstep.planner.bench import measure_row, run_row
+from leanstep.report import BenchRow, Report
+from leanstep.targets.bare import load_bare_model
+from leanstep.targets.hub import load_hub_model
+from leanstep.targets.loaded import Loaded
+from leanstep.targets.request import Request
+from leanstep.targets.script.load import load_script, measure_script
+from leanstep.targets.user_code import explain
+from leanstep.targets.workload_file import load_workload_file
+
+_LOADERS = {"workload": load_workload_file, "model": load_bare_model, "hub": load_hub_model}
+_SHARED_LIBRARIES = ("transformers", "peft", "torchvision", "timm")
+
+
+def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Planned | str:
+    """Returns the cause, if the target must be loaded again with real data."""
+    hardware = resolve_hardware(request.device, request.gpu)
+    if for_bench and not hardware.present:
+        raise UsageError(
+            f"bench trains for real, and --gpu {request.gpu} names a card to predict for. "
+            "Leave it out to measure this machine, or use `leanstep plan`."
+        )
+    loaded = None
+    try:
+        loaded = _load(request, hardware, real=needs_data is not None)
+        precision = _precision(request, loaded)
+        report = _report(request, loaded, hardware, precision)
+    except Exception as error:
+        if needs_data is None and _data_may_help(error, request, hardware, loading=loaded is None):
+            return explain(error).splitlines()[0]
+        raise
+    if needs_data is not None:
+        loaded.assumptions.append(f"It was loaded with real data, because without: {needs_data}")
+    report.assumptions[:0] = loaded.assumptions
+    if report.fits and loaded.workload is not None:
+        report.snippet = loaded.advise(_trainer_options(request, report, precision))
+    if for_bench:
+        report.bench = _bench_rows(loaded, hardware, report, precision)
+    libraries = [name for name in sys.modules if name.partition(".")[0] in _SHARED_LIBRARIES]
+    return Planned(report, hardware, libraries, needs_data is not None)
+
+
+def bench_row(request: Request, planned: Planned, row: BenchRow) -> BenchRow:
+    hardware = planned.hardware
+    device = resolve_device(request.device)
+    cap = planned.report.budget_bytes if hardware.is_cuda else None
+    if request.target.kind == "script" and row.name == "baseline":
+        return run_row(row, hardware, lambda: measure_script(request, hardware, device, cap, expect_progress))
+
+    def load() -> Loaded:
+        if request.target.kind != "script" or planned.needs_data:
+            return _load(request, hardware, real=True)
+        # For real, the script itself might run out of memory before there is a step to measure.
+        return load_script(request, hardware, expect_progress, real=False, fill=True)
+
+    return measure_row(row, lambda: load().workload, hardware, device, cap)
+
+
+def _load(request: Request, hardware: Hardware, *, real: bool) -> Loaded:
+    if request.target.kind == "script":
+        return load_script(request, hardware, expect_progress, real=real)
+    with contextlib.nullcontext() if real else without_data(hardware):
+        return _LOADERS[request.target.kind](request)
+
+
+def _data_may_help(error: Exception, request: Request, hardware: Hardware, *, loading: bool) -> bool:
+    if request.target.kind == "script":  # it would run again, with its side effects
+        return isinstance(error, TraceError) and hardware.present
+    if isinstance(error, TraceError):
+        return True
+    # Set-up that checks its own numbers fails in these ways on tensors that hold none.
+    is_about_values = isinstance(error, RuntimeError | ValueError | AssertionError | ArithmeticError)
+    return loading and is_about_values and not isinstance(error, LeanstepError)
+
+
+def _precision(request: Request, loaded: Loaded) -> str:
+    asked = request.mixed_precision
+    return loaded.mixed_precision or asked if asked == "auto" else asked
+
+
+def _report(request: Request, loaded: Loaded, hardware: Hardware, precision: str) -> Report:
+    where = resolve_device(request.device) if hardware.present else None
+    if loaded.workload is None:
+        assert loaded.baseline is not None
+        budget, reason = request.budget, loaded.reason
+        return plan_baseline_only(loaded.baseline, hardware, budget=budget, reason=reason, where=where)
+    return plan_workload(
+        loaded.workload,
+        hardware,
+        budget=request.budget,
+        mixed_precision=precision,
+        host_memory=request.host_memory,
+        ranks=request.gpus,
+        baseline=loaded.baseline,
+        where=where,
+    )
+
+
+def _bench_rows(loaded: Loaded, hardware: Hardware, report: Report, precision: str) -> list[BenchRow]:
+    own_loop = BenchRow("baseline", {}, "ran", "the script's own loop", predicted=report.baseline)
+    if loaded.workload is None:
+        return [own_loop]
+    rows = bench_plans(loaded.workload, hardware, report, precision)
+    return [own_loop if loaded.baseline and row.name == "baseline" else row for row in rows]
+
+
+def _trainer_options(request: Request, report: Report, precision: str) -> list[str]:
+    """What makes the trainer choose as the planner did here."""
+    chosen = report.plan["strategies"].get("mixed_precision", {}).get("dtype", "no")
+    options = dataclasses.asdict(request) | {"mixed_precision": chosen if precision == "auto" else precision}
+    names = ("budget", "mixed_precision", "device", "host_memory")
+    given = {name: options[name] for name in names if options[name] not in (None, "auto")}
+    return [f"{name}={json.dumps(value)}" for name, value in given.items()]

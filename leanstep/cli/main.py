@@ -1,0 +1,44 @@
+"""The entry point, and the one place where errors become exit codes."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+
+from leanstep.cli.arguments import parse
+from leanstep.errors import LeanstepError
+
+FITS, DOES_NOT_FIT, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    show_stack = False
+    try:
+        options = parse(list(sys.argv[1:] if argv is None else argv))
+        show_stack = options.traceback
+        if argv is None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are ended
+        from leanstep.cli import commands
+
+        succeeded = getattr(commands, options.command)(options)
+        sys.stdout.flush()
+        return FITS if succeeded else DOES_NOT_FIT
+    except SystemExit as error:  # argparse has printed why
+        return BAD_USAGE if error.code else 0
+    except KeyboardInterrupt:
+        print("leanstep: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BAD_USAGE
+    except LeanstepError as error:
+        if show_stack:
+            print(getattr(error, "stack", "") or traceback.format_exc(), file=sys.stderr)
+        print(f"leanstep: {str(error).strip()}", file=sys.stderr)
+        return BAD_USAGE
+    except Exception:  # Python would exit with 1, which means "does not fit"
+        traceback.print_exc()
+        print("leanstep: this is a bug in leanstep. Please report it with the lines above.", file=sys.stderr)
+        return BAD_USAGE

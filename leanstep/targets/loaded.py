@@ -1,0 +1,81 @@
+"""A target, loaded and ready to plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from leanstep.errors import UsageError
+from leanstep.trace import Trace
+from leanstep.workload import LossFn, Workload
+
+
+@dataclass
+class Loaded:
+    workload: Workload | None  # None for a loop that LeanTrainer cannot run
+    advise: Callable[[list[str]], str]  # the lines to paste, given LeanTrainer's keyword arguments
+    assumptions: list[str] = field(default_factory=list)
+    mixed_precision: str | None = None  # a script's own
+    baseline: Trace | None = None  # a script's own loop
+    reason: str = ""  # why there is no workload
+
+
+def loop_advice(arguments: list[str], definitions: str = "") -> Callable[[list[str]], str]:
+    """Lines for a user who has `model`, `optimizer` and `loader`."""
+
+    def advise(options: list[str]) -> str:
+        call = format_call("trainer = LeanTrainer", ["model", "optimizer", *arguments, *options])
+        loop = "for batch in loader:\n    loss = trainer.step(batch).loss"
+        return "\n\n".join(filter(None, ["from leanstep import LeanTrainer", definitions, f"{call}\n{loop}"]))
+
+    return advise
+
+
+def format_call(head: str, arguments: list[str], width: int = 78) -> str:
+    one_line = f"{head}({', '.join(arguments)})"
+    if len(one_line) <= width:
+        return one_line
+    lines = [f"{head}({arguments[0]},"]
+    for argument in arguments[1:]:
+        if len(lines[-1]) + len(argument) + 2 > width:
+            lines.append(" " * len(head))
+        lines[-1] += f" {argument},"
+    return "\n".join(lines)[:-1] + ")"
+
+
+def define_loss(source: str) -> LossFn:
+    """Run the very text that the user is shown, so that the two cannot differ."""
+    namespace: dict[str, Any] = {"torch": torch}
+    exec(compile(source, "<loss_fn>", "exec"), namespace)
+    loss_fn: LossFn = namespace["loss_fn"]
+    return loss_fn
+
+
+def make_optimizer(name: str | None, model: nn.Module) -> tuple[torch.optim.Optimizer, str]:
+    """One of torch's optimizers, and a sentence that says which."""
+    classes = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type)}
+    for unusable in ("optimizer", "lbfgs", "sparseadam", "muon"):
+        classes.pop(unusable, None)
+    key = (name or "adamw").strip().lower()
+    kind, options = (torch.optim.SGD, {"momentum": 0.9}) if key == "momentum" else (classes.get(key), {})
+    if kind is None:
+        raise UsageError(
+            f"There is no optimizer {name!r}. Choose from {', '.join(sorted([*classes, 'momentum']))}, "
+            "or build your own in a workload file (`leanstep init`)."
+        )
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
+    described = kind.__name__ + (" with momentum" if options else "")
+    return kind(parameters, **options), f"The optimizer is {described}, with torch's defaults."
+
+
+def parse_dtype(text: str, option: str) -> torch.dtype:
+    name = text.strip().lower().removeprefix("torch.")
+    short = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "fp64": "float64", "int": "int64"}
+    dtype = getattr(torch, short.get(name, name), None)
+    if not isinstance(dtype, torch.dtype):
+        raise UsageError(f"{text!r} is no tensor type. Give {option} one such as float32, bfloat16 or int64.")
+    return dtype

@@ -1,0 +1,1 @@
+"""Watch an unmodified training script, and rebuild its step as a workload."""

@@ -1,0 +1,144 @@
+"""An unmodified script as a target: its own loop is the baseline, and its step becomes a workload."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from leanstep import marks
+from leanstep.errors import TraceTooLongError
+from leanstep.hardware import Hardware
+from leanstep.memory.footprint import footprint, peak_bytes
+from leanstep.memory.phantoms import is_phantom
+from leanstep.memory.recorder import record
+from leanstep.memory.simulation import simulate, simulate_script, without_data
+from leanstep.report import Footprint
+from leanstep.targets.loaded import Loaded
+from leanstep.targets.request import Request
+from leanstep.targets.script.advice import advise
+from leanstep.targets.script.capture import Captured, capture
+from leanstep.targets.script.joining import join_pieces
+from leanstep.targets.script.observer import Habits
+from leanstep.targets.script.pretend import pretending
+from leanstep.targets.script.run import Deadline, run_script
+from leanstep.targets.script.slicing import UnsupportedError
+from leanstep.targets.script.stage import CountedStage, SharedStage, Stage
+from leanstep.targets.script.tidy import training_only
+from leanstep.trace import Trace
+from leanstep.trees import tensors_in
+from leanstep.units import format_size
+from leanstep.workload import Workload
+
+_LEFT_OUT = {
+    "compile": "torch.compile was left out: the figures are for eager mode. Compiled code often needs less.",
+    "DataParallel": "nn.DataParallel was given one device.",
+}
+
+
+def load_script(
+    request: Request, hardware: Hardware, deadline: Deadline, *, real: bool, fill: bool = False
+) -> Loaded:
+    """`fill` gives the captured tensors made-up values, so that the step can run for real."""
+    left_out: set[str] = set()
+    habits, whole, stage = _watch(request, hardware, deadline, real, left_out)
+    baseline = training_only(whole)
+    assumptions = [_describe(request, habits), *(_LEFT_OUT[feature] for feature in sorted(left_out))]
+    if hardware.is_cuda and not real and not stage.named_cuda:
+        assumptions.append(
+            f"The script put nothing on a GPU. The figures are as if it ran on {hardware.name}."
+        )
+    if (higher := peak_bytes(whole, hardware)) > 1.05 * peak_bytes(baseline, hardware):
+        assumptions.append(f"Outside training, its set-up or evaluation reaches {format_size(higher)}.")
+    loaded = Loaded(None, lambda options: "", assumptions, habits.precision, baseline)
+    try:
+        step, more = join_pieces(capture(habits), hardware)
+        with contextlib.nullcontext() if real else without_data(hardware):
+            workload = step.workload()
+        if not real:
+            _try_out(workload, hardware)
+    except UnsupportedError as error:
+        loaded.reason = f"LeanTrainer cannot run this loop: {error}."
+        return loaded
+    if fill:
+        _fill(workload, step, torch.device(request.device or hardware.kind))
+    loaded.workload, loaded.advise = workload, functools.partial(advise, step)
+    loaded.assumptions += more
+    return loaded
+
+
+def measure_script(
+    request: Request, hardware: Hardware, device: torch.device, cap: int | None, deadline: Deadline
+) -> Footprint:
+    """The script's own first two updates, for real."""
+    if not hardware.is_cuda:
+        whole = _watch(request, hardware, deadline, True, set())[1]
+        return footprint(training_only(whole), hardware, source="measured")
+    if cap is not None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.set_per_process_memory_fraction(min(1.0, cap / hardware.capacity_bytes), index)
+    stage = CountedStage(device)
+    run_script(request, stage, deadline, contextlib.nullcontext())
+    return Footprint("measured", stage.peak_bytes, torch.cuda.max_memory_reserved(device))
+
+
+def _watch(
+    request: Request, hardware: Hardware, deadline: Deadline, real: bool, left_out: set[str]
+) -> tuple[Habits, Trace, Stage]:
+    on_real_gpu = real and hardware.is_cuda
+    with record(request.device or hardware.kind) if real else simulate_script(hardware) as ledger:
+        stage = Stage(ledger) if on_real_gpu else SharedStage(ledger)
+        habits = run_script(request, stage, deadline, pretending(hardware, left_out, real_gpu=on_real_gpu))
+    assert stage.trace is not None
+    return habits, stage.trace, stage
+
+
+def _describe(request: Request, habits: Habits) -> str:
+    passes = max(habits.passes_per_update)
+    own = [
+        f"{habits.precision} autocast" if habits.precision else "",
+        f"{passes} backward passes per update" if passes > 1 else "",
+        "clipping" if habits.max_grad_norm is not None else "",
+        *dict.fromkeys(type(optimizer).__name__ for optimizer in habits.optimizers),
+    ]
+    listed = f" ({', '.join(filter(None, own))})" if any(own) else ""
+    return (
+        f"The baseline is the first two updates of {request.target.name}'s own loop{listed}, "
+        "without evaluation. Later batches are taken to be no larger."
+    )
+
+
+def _try_out(workload: Workload, hardware: Hardware) -> None:
+    try:
+        with simulate(workload, hardware) as simulation, torch.enable_grad():
+            marks.note("step")
+            workload.loss_fn(workload.model, simulation.batch)
+    except TraceTooLongError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+        raise UnsupportedError(f"its loss statements fail outside the loop ({cause})") from None
+
+
+def _fill(workload: Workload, step: Captured, device: torch.device) -> None:
+    """Memory and time depend on shapes. Small numbers keep the arithmetic finite."""
+    workload.optimizer.state.clear()
+    own = {*workload.parameters(), *workload.model.buffers(), *tensors_in(workload.batch)}
+    for tensor in dict.fromkeys([*own, *_tensors_held([workload.model, *step.inputs.constants.values()])]):
+        if tensor.is_leaf:
+            tensor.grad = None
+        if is_phantom(tensor):
+            values = torch.zeros_like(tensor)
+            tensor.data = values.uniform_(0, 0.01) if tensor.is_floating_point() else values
+        if tensor not in own:  # the trainer places only the model and the batch
+            tensor.data = tensor.data.to(device)
+
+
+def _tensors_held(values: list[object]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, nn.Module):
+            for module in value.modules():
+                yield from tensors_in({**vars(module), "_modules": None})
+        elif isinstance(value, Tensor | list | tuple | dict):
+            yield from tensors_in(value)

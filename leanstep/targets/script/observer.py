@@ -1,0 +1,363 @@
+"""Follow a script's loop through two updates: its phases, its habits, and where each part is written."""
+
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from leanstep import marks
+from leanstep.errors import UsageError
+from leanstep.memory.internals import storage_id, unobserved
+from leanstep.targets.script.inputs import Inputs, take_inputs
+from leanstep.targets.script.pretend import around
+from leanstep.targets.script.slicing import Forward, Site, find_forward, user_frames
+from leanstep.targets.script.stage import Stage, is_bookkeeping, operands, writes
+from leanstep.targets.syntax import lines_of
+from leanstep.targets.user_code import frames_from
+
+_UPDATES = 2
+_MOST_STEPS_OF_ONE_OPTIMIZER = 24  # while waiting for another, as with five critic updates in a WGAN
+_MOST_PASSES = 2048
+_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined]
+_HALF_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+_LOOP_LIBRARIES = {"transformers", "trl", "lightning", "pytorch_lightning", "fastai", "ignite", "keras"}
+
+
+class Stop(BaseException):
+    """Ends the script. Not an Exception, so that its own handlers let it pass."""
+
+
+@dataclass
+class Habits:
+    """What the loop was seen to do."""
+
+    updates: int = 0
+    backward_passes: int = 0
+    passes_per_update: list[int] = field(default_factory=list)
+    optimizers: Counter[Optimizer] = field(default_factory=Counter)
+    modules: dict[nn.Module, None] = field(default_factory=dict)  # called directly, with gradients
+    sites: dict[str, list[list[Site]]] = field(default_factory=lambda: defaultdict(list))  # stacks, by role
+    precision: str | None = None
+    max_grad_norm: float | None = None
+    clipped: set[int] = field(default_factory=set)
+    obstacle: str = ""  # the first thing seen that LeanTrainer cannot do
+    sets_rate_late: bool = False
+    forward: Forward | None = None
+    inputs: Inputs | None = None  # of the largest micro-batch
+    shapes_vary: bool = False
+
+
+class Observer(TorchFunctionMode):
+    def __init__(self, stage: Stage, on_backward: Callable[[], None]) -> None:
+        super().__init__()
+        self.habits = Habits()
+        self._stage, self._on_backward = stage, on_backward
+        self._depth = 0  # inside a module, a backward pass, an update or our own work
+        self._phase = "setup"
+        self._step_is_open = False
+        self._passes = 0  # since the last update
+        self._built: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._stepped: set[Optimizer] = set()  # in this round
+        self._stepping: list[tuple[Optimizer, ExitStack]] = []
+        self._forward_sites: set[Site] = set()
+        self._wants_inputs = False
+        self._weights: dict[Tensor, int] = {}  # and where their data lay
+        self._written = False
+        self._rates: list[Any] = []
+        self._clears_gradients = False
+
+    @property
+    def done(self) -> bool:
+        return self.habits.updates >= _UPDATES
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        plumbing = [(Optimizer, "zero_grad"), (nn.Module, "zero_grad")]
+        plumbing += [(torch.amp.GradScaler, name) for name in ("unscale_", "update")]  # type: ignore[misc]
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (nn.Module, "__call__", self._call),
+            (torch.autograd, "backward", self._backward),
+            (torch.autograd, "grad", self._grad),
+            (Optimizer, "__init__", self._build),
+            (torch.nn.utils, "clip_grad_norm_", self._clip),
+            (torch.nn.utils.clip_grad, "clip_grad_norm_", self._clip),
+            *((owner, name, self._plumbing) for owner, name in plumbing),
+        ]
+        with ExitStack() as stack:
+            for owner, name, hook in hooks:
+                stack.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            stack.enter_context(self._stage.recording(on=False))
+            stack.enter_context(self)
+            yield
+
+    def finish(self) -> None:
+        """The script has ended: an update by hand is known only once nothing else follows."""
+        if not self.done:
+            try:
+                self._end_manual_update()
+            except Stop:
+                return
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._depth += 1
+        try:
+            with self._stage.recording():
+                yield
+        finally:
+            self._depth -= 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._stage.is_elsewhere():
+            return self._stage.run(func, args, kwargs)
+        if self._depth:
+            return func(*args, **kwargs)
+        self._take_inputs()
+        with unobserved():
+            if self._passes and func == _GRAD:
+                self._remember("gradients")
+            elif self._passes and writes(func):
+                written = {_address(tensor) for tensor in operands(args[:1], {})}
+                self._written = self._written or not written.isdisjoint(self._weights.values())
+            uses_weights = torch.is_grad_enabled() and _mixes_weights_and_data(func, operands(args, kwargs))
+        if uses_weights:  # a forward pass that calls no module
+            self._begin_forward()
+        return self._stage.run(func, args, kwargs)
+
+    def _call(self, real: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self._depth or self._stage.is_elsewhere():
+            return real(module, *args, **kwargs)
+        self._take_inputs()
+        if next(module.parameters(), None) is None:  # a loss, or an image transform
+            return real(module, *args, **kwargs)
+        habits = self.habits
+        with self._inside():
+            trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+            if trains:
+                self._begin_forward()
+                habits.modules[module] = None
+                for kind in ("cuda", "cpu"):
+                    if torch.is_autocast_enabled(kind):
+                        habits.precision = _HALF_TYPES.get(torch.get_autocast_dtype(kind))
+            is_trained = module in habits.modules
+            evaluates = not trains and (self._phase == "setup" or (is_trained and not module.training))
+            return self._stage.call(real, module, args, kwargs, evaluates=evaluates, passes=self._passes)
+
+    def _begin_forward(self) -> None:
+        if self.done:
+            raise Stop
+        if not self.habits.backward_passes:
+            self._forward_sites.update(map(Site.of, user_frames(sys._getframe())))
+        if self._phase == "forward":
+            return
+        self._end_manual_update()
+        if not self._step_is_open:
+            self._step_is_open = True
+            self._clears_gradients = all(weight.grad is None for weight in self._weights)
+            marks.note("step")
+        self._enter("forward")
+        self._rates = self._learning_rates()
+
+    def _enter(self, phase: str) -> None:
+        self._phase = phase
+        marks.note("phase", phase)
+
+    def _learning_rates(self) -> list[Any]:
+        rates = (group.get("lr") for optimizer in self._built for group in optimizer.param_groups)
+        return [rate for rate in rates if isinstance(rate, int | float)]
+
+    def _remember(self, role: str) -> list[Site]:
+        stack = [Site.of(frame) for frame in user_frames(sys._getframe())]
+        if stack and stack not in self.habits.sites[role]:
+            self.habits.sites[role].append(stack)
+        return stack
+
+    def _object(self, reason: str) -> None:
+        self.habits.obstacle = self.habits.obstacle or reason
+
+    def _take_inputs(self) -> None:
+        habits, forward = self.habits, self.habits.forward
+        if not self._wants_inputs or forward is None:
+            return
+        frames = user_frames(sys._getframe())
+        while frames and frames[0].f_code is not forward.site.code:
+            frames.pop(0)
+        if not frames or frames[0].f_lineno not in lines_of(forward.start):
+            return
+        self._wants_inputs = False
+        with unobserved():
+            try:
+                inputs = take_inputs(forward, frames, self._stage.twin)
+            except Exception as error:  # the script must not see our failure
+                return self._object(f"its batch could not be told from its other variables ({error!r})")
+            before = habits.inputs.shapes if habits.inputs else inputs.shapes
+            habits.shapes_vary = habits.shapes_vary or inputs.shapes != before
+            if sum(shape.numel() for shape in inputs.shapes) >= sum(shape.numel() for shape in before):
+                habits.inputs = inputs
+
+    def _backward(self, real: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._depth:
+            return real(outputs, *args, **kwargs)
+        habits = self.habits
+        with self._inside():
+            if not self._step_is_open:
+                self._begin_forward()
+            self._remember("backward")
+            if not habits.backward_passes:
+                with unobserved():
+                    self._read_source()
+            if self._passes < 2:
+                self._weights |= {leaf: _address(leaf) for leaf in _leaves(outputs)}
+            self._on_backward()
+            self._enter("backward")
+            result = real(outputs, *args, **kwargs)
+        habits.backward_passes += 1
+        self._passes += 1
+        self._wants_inputs = True
+        if self._passes > _MOST_PASSES:
+            raise UsageError(
+                f"The script called backward() {_MOST_PASSES} times and changed no weight. "
+                "leanstep watches two updates: check that it calls optimizer.step()."
+            )
+        return result
+
+    def _read_source(self) -> None:
+        frame = sys._getframe(1)  # not our own, which would hold itself and so the script's tensors
+        self.habits.forward = find_forward(user_frames(frame), self._forward_sites)
+        if self.habits.forward is None:
+            packages = [str(f.f_globals.get("__name__")).partition(".")[0] for f in frames_from(frame)]
+            library = next((name for name in packages if name in _LOOP_LIBRARIES), None)
+            self._object(
+                f"its loop is inside {library}"
+                if library
+                else "no one function of it runs both the model and backward()"
+            )
+
+    def _grad(self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = inputs if isinstance(inputs, Tensor | dict) else list(inputs)
+        of_weights = any(isinstance(tensor, nn.Parameter) for tensor in operands([inputs], {}))
+        if self._depth or kwargs.get("create_graph") or not of_weights:
+            return real(outputs, inputs, *args, **kwargs)
+        self._object("it takes its gradients from torch.autograd.grad, not from backward()")
+        return self._backward(real, outputs, inputs, *args, **kwargs)
+
+    def _build(self, real: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        real(optimizer, *args, **kwargs)
+        self._built.add(optimizer)
+
+    def _plumbing(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._depth and self._phase != "setup":
+            self._remember("plumbing")
+        with self._inside():
+            return real(*args, **kwargs)
+
+    def _clip(
+        self, real: Callable[..., Any], parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._depth:
+            return real(parameters, max_norm, *args, **kwargs)
+        habits = self.habits
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        with self._inside():
+            self._enter("optimizer")
+            covers_all = {w for w in self._weights if isinstance(w, nn.Parameter)} <= set(parameters)
+            if covers_all and float(kwargs.get("norm_type", args[0] if args else 2)) == 2:
+                habits.max_grad_norm = float(max_norm)
+                self._remember("clip")
+            else:
+                self._remember("gradients")
+            return real(parameters, max_norm, *args, **kwargs)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._depth:
+            self._remember("update")
+            if any(callable(value) for value in (*args[1:], *kwargs.values())):
+                self._object(f"it passes a closure to {type(optimizer).__name__}.step()")
+                return  # the forward and backward passes are still to come
+            self.habits.sets_rate_late |= self._rates != self._learning_rates()
+            self._enter("optimizer")
+        scope = ExitStack()
+        scope.enter_context(self._inside())
+        self._stepping.append((optimizer, scope))
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if self._stepping and self._stepping[-1][0] is optimizer:
+            self._stepping.pop()[1].close()
+        if self._depth:
+            if self._stepping and self._stepping[0][0] is not optimizer:  # one optimizer wraps another
+                self._built.discard(optimizer)
+            return
+        steps = self.habits.optimizers
+        if not self.habits.backward_passes:  # to quiet a scheduler's warning
+            return
+        steps[optimizer] += 1
+        self._stepped.add(optimizer)
+        self._stage.adopt(self.habits.modules, optimizer)
+        self._count_passes()
+        if self._stepped >= set(self._built):
+            self._end_update()
+        elif steps[optimizer] >= _MOST_STEPS_OF_ONE_OPTIMIZER // _UPDATES:  # the others are never used
+            self._built = weakref.WeakSet(steps)
+            self._end_update()
+
+    def _end_manual_update(self) -> None:
+        if self._passes and (self._written or any(_address(w) != old for w, old in self._weights.items())):
+            where = next((f" ({stack[0]})" for stack in self.habits.sites["gradients"]), "")
+            self._object(f"it updates the weights by hand{where}, with no torch.optim optimizer")
+            self._stage.adopt(self.habits.modules, None)
+            self._count_passes()
+            self._end_update()
+
+    def _count_passes(self) -> None:
+        self.habits.passes_per_update.append(self._passes)
+        self._passes, self._written, self._phase = 0, False, "optimizer"
+        self._weights = {weight: _address(weight) for weight in self._weights}
+
+    def _end_update(self) -> None:
+        self.habits.updates += 1
+        self._step_is_open = False
+        self._stepped.clear()
+        if self.done:
+            if self._clears_gradients:  # as the script was about to
+                for weight in self._weights:
+                    weight.grad = None
+            self._stage.close()
+            raise Stop
+
+
+def _address(tensor: Tensor) -> int:
+    with unobserved():
+        return storage_id(tensor) if tensor.layout is torch.strided else id(tensor)
+
+
+def _mixes_weights_and_data(function: Any, tensors: list[Tensor]) -> bool:
+    """Logging a weight's norm, or loading a weight, is no forward pass."""
+    if len(tensors) < 2 or writes(function) or is_bookkeeping(function):
+        return False
+    has_weight = any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
+    return has_weight and any(not tensor.is_leaf or not tensor.requires_grad for tensor in tensors)
+
+
+def _leaves(outputs: Any) -> list[Tensor]:
+    seen: set[Any] = set()
+    nodes = [tensor.grad_fn for tensor in operands([outputs], {})]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    variables = [node.variable for node in seen if hasattr(node, "variable")]
+    # Where there are parameters, another leaf is an input, and holding it would keep it alive.
+    return [v for v in variables if isinstance(v, nn.Parameter)] or variables

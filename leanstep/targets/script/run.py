@@ -1,0 +1,62 @@
+"""Run a script as `python` would, until it has made two updates."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
+
+from leanstep.errors import UsageError
+from leanstep.targets.request import Request
+from leanstep.targets.script.checkpoints import Checkpoints
+from leanstep.targets.script.observer import Habits, Observer, Stop
+from leanstep.targets.script.stage import Stage
+from leanstep.targets.user_code import quote_line, read_source
+
+Deadline = Callable[[float | None], None]  # how long the next sign of progress may take
+
+
+def run_script(
+    request: Request, stage: Stage, deadline: Deadline, surroundings: AbstractContextManager[None]
+) -> Habits:
+    path = request.target.path.absolute()
+    code = compile(read_source(path), str(path), "exec", dont_inherit=True)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))
+    sys.argv = [request.target.name, *request.script_args]
+    sys.path.insert(0, str(path.resolve().parent))
+    observer = Observer(stage, on_backward=lambda: deadline(request.timeout))
+    ending = "ended"
+    deadline(request.timeout)
+    with Checkpoints().protected(), surroundings, observer.watching():
+        try:
+            exec(code, vars(main))
+        except Stop:
+            pass
+        except SystemExit as error:
+            line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+            ending = f"exited ({error.code!r}){' at' + line + chr(10) if line else ''}"
+        except Exception:
+            if not observer.done:  # otherwise it only failed to clean up after being stopped
+                raise
+        observer.finish()
+    deadline(None)
+    if not observer.done:
+        raise _ended_early(request, observer.habits, ending)
+    return observer.habits
+
+
+def _ended_early(request: Request, habits: Habits, ending: str) -> UsageError:
+    start = f"{request.target.name} {ending}" + ("" if ending.endswith("\n") else " ")
+    if not habits.backward_passes:
+        return UsageError(
+            f"{start}before it called backward(), so there is no training to plan. Give the arguments that "
+            f"make it train after `--`. For a model alone, write {request.target.name}:ClassName."
+        )
+    if not habits.passes_per_update:
+        return UsageError(f"{start}with no update after backward(). Check that it calls optimizer.step().")
+    return UsageError(
+        f"{start}after one update. leanstep needs two, since optimizer state appears in the first. "
+        "Give it more batches, and leave out any dry-run option."
+    )

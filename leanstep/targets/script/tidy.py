@@ -1,0 +1,54 @@
+"""Reduce the recording of a script to its training steps."""
+
+import itertools
+from dataclasses import replace
+
+from leanstep.trace import Allocation, Event, Note, Release, Trace
+
+EVALUATION = "evaluation"  # a Note: whether what follows is a pass without gradients
+SKIPPED = "skipped"  # a Note: this micro-batch was like the last, and was not run
+
+
+def training_only(trace: Trace) -> Trace:
+    """Of the set-up and of evaluation, only what outlives them is kept."""
+    events: list[Event] = []
+    started = False
+    aside: dict[Allocation, None] | None = {}
+    for event in trace.events:
+        if isinstance(event, Note) and event.kind in ("step", EVALUATION):
+            started = started or event.kind == "step"
+            if started and aside is not None:
+                events += aside
+                aside = None
+            if event.kind == "step":
+                events.append(event)
+            elif event.value and aside is None:
+                aside = {}
+        elif aside is None:
+            events.append(event)
+        elif isinstance(event, Allocation):
+            aside[event] = None
+        elif isinstance(event, Release):
+            if event.allocation in aside:
+                del aside[event.allocation]
+            else:
+                events.append(event)
+    return replace(trace, events=_with_repeats([*events, *(aside or ())]))
+
+
+def _with_repeats(events: list[Event]) -> list[Event]:
+    """Count the last micro-batch that ran once more for each that was skipped after it."""
+    starts = [
+        i for i, e in enumerate(events) if isinstance(e, Note) and e.kind == "phase" and e.value != "backward"
+    ]
+    result: list[Event] = []
+    repeat = Note("repeat", 1)
+    for start, end in itertools.pairwise([0, *starts, len(events)]):
+        kept = [e for e in events[start:end] if not (isinstance(e, Note) and e.kind == SKIPPED)]
+        if len(kept) < end - start:
+            repeat.value += 1
+            result += [Note("repeat", 1), *kept]
+        else:
+            repeat = Note("repeat", 1)
+            result += [repeat, *kept]
+    return result

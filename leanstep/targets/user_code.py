@@ -1,0 +1,102 @@
+"""Tell the user's code from libraries, and describe a failure by the user's own line."""
+
+import ast
+import functools
+import linecache
+import os
+import sysconfig
+import tokenize
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import FrameType
+
+from leanstep.errors import LeanstepError, UsageError
+
+_LIBRARY_ROOTS = (
+    os.path.realpath(sysconfig.get_path("stdlib")) + os.sep,
+    str(Path(__file__).resolve().parents[1]) + os.sep,
+)
+_LONGEST_MESSAGE = 700
+_NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "not linked with support for cuda")
+
+
+@functools.cache
+def is_user_file(filename: str) -> bool:
+    if filename.startswith("<") or not filename.endswith(".py"):
+        return False
+    path = Path(filename).resolve()
+    return not str(path).startswith(_LIBRARY_ROOTS) and not {"site-packages", "dist-packages"} & {*path.parts}
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Innermost first, up to where leanstep was entered."""
+    while frame is not None and frame.f_globals.get("__name__") != "leanstep.cli.isolation":
+        yield frame
+        frame = frame.f_back
+
+
+def short_path(filename: str | Path) -> str:
+    path = Path(filename).absolute()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def quote_line(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of these frames that is the user's, as two indented lines; empty if none is."""
+    for frame, number in frames:
+        filename = frame.f_code.co_filename
+        if is_user_file(filename):
+            return _quote(filename, number)
+    return ""
+
+
+def _quote(filename: str, number: int) -> str:
+    return f"\n  {short_path(filename)}:{number}\n    {linecache.getline(filename, number).strip()}"
+
+
+def explain(error: BaseException) -> str:
+    """The cause, the user's own line where there is one, and the way out."""
+    line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+    if isinstance(error, LeanstepError):
+        return f"{error}{line}"
+    text = str(error).strip()
+    if len(text) > _LONGEST_MESSAGE:
+        text = text[:_LONGEST_MESSAGE] + " ..."
+    cause = type(error).__name__ + (f": {text}" if text else "")
+    if isinstance(error, ModuleNotFoundError):
+        way_out = f"Install the package that provides {error.name!r} in the environment that runs leanstep."
+    elif any(sign in text for sign in _NO_GPU):
+        way_out = (
+            "It asks for CUDA, and there is none here. Pass --gpu NAME to plan for a card that is absent."
+        )
+    elif isinstance(error, EOFError) and "reading a line" in text:
+        way_out = "Nobody is at the keyboard here: give the answer as an argument."
+    elif isinstance(error, FileNotFoundError):
+        way_out = f"Relative paths start from {Path.cwd()}: run leanstep where you would run python."
+    elif line:
+        way_out = "Fix that and run again; --traceback shows the whole stack."
+    else:
+        way_out = "--traceback shows where it happened."
+    return f"{cause}{line}\n{way_out}"
+
+
+def read_source(path: str | Path) -> str:
+    """As Python reads it: any line ending, a byte-order mark, a coding line."""
+    try:
+        with tokenize.open(path) as file:
+            source = file.read()
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except (SyntaxError, UnicodeError):
+        source = "\0"
+    if "\0" in source:
+        raise UsageError(f"{path} is not UTF-8 text, so Python cannot run it. Save it as UTF-8.")
+    return source
+
+
+def parse_file(path: str | Path) -> ast.Module:
+    try:
+        return ast.parse(read_source(path), str(path))
+    except SyntaxError as error:
+        where = _quote(str(path), error.lineno or 1)
+        raise UsageError(f"SyntaxError: {error.msg}{where}\nFix that and run again.") from None
