@@ -1,10 +1,11 @@
 """Capture and restore what a forward pass may change besides its outputs."""
 
+import functools
 import inspect
 import random
+import types
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy
@@ -54,17 +55,37 @@ def global_generators(device: torch.device) -> list[Any]:
     return [*torch_generators(device), random, numpy.random]
 
 
+def within_reach(function: Any, depth: int = 2) -> Iterator[Any]:
+    """What a loss function can change or use besides its arguments: a teacher, a queue, a counter."""
+    if isinstance(function, functools.partial):
+        found = [function.func, *function.args, *function.keywords.values()]
+    elif isinstance(function, types.MethodType):
+        found = [function.__func__, function.__self__]
+    elif isinstance(function, types.FunctionType):
+        found = [function.__globals__.get(name) for name in function.__code__.co_names]
+        for cell in function.__closure__ or ():
+            try:
+                found.append(cell.cell_contents)
+            except ValueError:  # not assigned yet
+                continue
+    elif isinstance(function, nn.Module):
+        found = []
+        yield function
+    elif callable(function) and not isinstance(function, type) and hasattr(function, "__dict__"):
+        found = []
+        yield vars(function)
+    else:
+        found = []
+        if not isinstance(function, types.ModuleType | type):
+            yield function
+    for item in found if depth else ():
+        yield from within_reach(item, depth - 1)
+
+
 def reachable_generators(functions: Iterable[Any]) -> list[Any]:
     """Generators that these functions reach by a global name or through a closure."""
-    found = []
-    for function in {inspect.unwrap(getattr(f, "__func__", f)) for f in functions}:
-        if inspect.isfunction(function):
-            values = [function.__globals__.get(name) for name in function.__code__.co_names]
-            for cell in function.__closure__ or ():
-                with suppress(ValueError):  # not bound yet
-                    values.append(cell.cell_contents)
-            found += [value for value in values if isinstance(value, _GENERATORS)]
-    return found
+    distinct = {inspect.unwrap(getattr(function, "__func__", function)) for function in functions}
+    return [item for function in distinct for item in within_reach(function) if isinstance(item, _GENERATORS)]
 
 
 class RandomState:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from leanstep.errors import UsageError
+from leanstep.snapshot import within_reach
 
 LossFn = Callable[[Any, Any], Any]
 SplitBatch = Callable[[Any, int], Sequence[Any]]
@@ -40,3 +41,48 @@ class Workload:
         """The model's, then any that only the optimizer knows, such as a loss's temperature."""
         optimized = (p for group in self.optimizer.param_groups for p in group["params"])
         return list(dict.fromkeys([*self.model.parameters(), *optimized]))
+
+    def surroundings(self) -> tuple[list[tuple[str, nn.Module]], list[Any]]:
+        """Every module that the loss can reach, by name, and the other objects that it can change."""
+        nearby = list(within_reach(self.loss_fn))
+        modules = {module: name for name, module in self.model.named_modules()}
+        for root in (item for item in nearby if isinstance(item, nn.Module)):
+            for name, module in root.named_modules(prefix=type(root).__name__):
+                modules.setdefault(module, name)
+        others = [item for item in nearby if not isinstance(item, nn.Module | torch.Tensor)]
+        return [(name, module) for module, name in modules.items()], others
+
+
+def checked(workload: Workload) -> Workload:
+    """The workload, if its parts are what they should be and belong together."""
+    model, optimizer, norm = workload.model, workload.optimizer, workload.max_grad_norm
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"The model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(
+            f"The optimizer is a {type(optimizer).__name__}. "
+            "Pass a built one, such as torch.optim.AdamW(model.parameters())."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise UsageError(
+            "LBFGS runs the step itself through a closure, so it cannot be planned. Use another optimizer."
+        )
+    own = set(model.parameters())
+    if not any(p in own for group in optimizer.param_groups for p in group["params"]):
+        raise UsageError(
+            "The optimizer holds none of this model's parameters. Build it from model.parameters(), "
+            "after any copying or wrapping of the model."
+        )
+    if not any(p.requires_grad for p in workload.parameters()):
+        raise UsageError("Every parameter is frozen. Set requires_grad=True on the ones to train.")
+    if isinstance(workload.loss_fn, nn.modules.loss._Loss):
+        raise UsageError(
+            f"loss_fn is called as loss_fn(model, batch), but this is a {type(workload.loss_fn).__name__}. "
+            "Wrap it: lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
+    for name in ("loss_fn", "split_batch", "on_gradients"):
+        if getattr(workload, name) is not None and not callable(getattr(workload, name)):
+            raise UsageError(f"{name} is a {type(getattr(workload, name)).__name__}. Pass a function.")
+    if norm is not None and not (isinstance(norm, int | float) and norm > 0):
+        raise UsageError(f"max_grad_norm is {norm!r}. Give a positive number, or None for no clipping.")
+    return workload

@@ -34,7 +34,12 @@ class Block:
             return list(self.module.named_modules(prefix=self.path))
         parts = list(self.module._modules.items())[slice(*self.span)]
         prefix = f"{self.path}." if self.path else ""
-        return [pair for key, part in parts if part is not None for pair in part.named_modules(prefix=prefix + key)]
+        return [
+            pair
+            for key, part in parts
+            if part is not None
+            for pair in part.named_modules(prefix=prefix + key)
+        ]
 
     def modules(self) -> set[nn.Module]:
         return {module for _, module in self.named_modules()}

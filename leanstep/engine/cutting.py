@@ -94,7 +94,9 @@ class Tally:
     def watcher(self) -> Denominators | None:
         return Denominators(self._sites) if self._sites else None
 
-    def add(self, loss: Tensor, outputs: Any, rows: int, watcher: Denominators | None, repeats: int = 1) -> None:
+    def add(
+        self, loss: Tensor, outputs: Any, rows: int, watcher: Denominators | None, repeats: int = 1
+    ) -> None:
         counts = watcher.counts if watcher is not None else {}
         if marks.simulated():
             counted = dict.fromkeys(self._sites, float(rows))
@@ -182,7 +184,11 @@ class Tally:
             values, rule = [piece.get(path) for piece in pieces], self.cut.outputs.get(path)
             if rule is None or any(value is None for value in values):
                 return None if not isinstance(first, Tensor) and trees.tensors_in(first) else first
-            return _concatenated(values, rule) if isinstance(rule, int) else _weighted(values, self._shares(rule))
+            return (
+                _concatenated(values, rule)
+                if isinstance(rule, int)
+                else _weighted(values, self._shares(rule))
+            )
 
         return trees.map_leaves(join, self._outputs[0])
 
@@ -192,7 +198,9 @@ def _counted(divisor: Divisor, counted: dict[Any, float]) -> float:
 
 
 def _weighted(values: Sequence[Any], shares: Sequence[float]) -> Any:
-    terms = [value if share == 1 else value * share for value, share in zip(values, shares, strict=True) if share]
+    terms = [
+        value if share == 1 else value * share for value, share in zip(values, shares, strict=True) if share
+    ]
     return sum(terms[1:], terms[0]) if terms else torch.zeros_like(torch.as_tensor(values[0]))
 
 

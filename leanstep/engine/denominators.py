@@ -17,8 +17,17 @@ Site = tuple[Any, int, int]  # the calling code, its line, and which visit this 
 LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
 SUMS = frozenset({torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero})
 _MEANS = {torch.mean, Tensor.mean, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div}
-_REDUCTIONS = frozenset({*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))})
-_PLUMBING = ("torch.", "leanstep.engine.", "leanstep.strategies.", "leanstep.memory.", "leanstep.survey.", "contextlib")
+_REDUCTIONS = frozenset(
+    {*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))}
+)
+_PLUMBING = (
+    "torch.",
+    "leanstep.engine.",
+    "leanstep.strategies.",
+    "leanstep.memory.",
+    "leanstep.survey.",
+    "contextlib",
+)
 _LOSS_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
 
 
@@ -36,7 +45,16 @@ class Count:
 
 def loss_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `cross_entropy` or `nll_loss`, by name."""
-    names = ("input", "target", "weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
+    names = (
+        "input",
+        "target",
+        "weight",
+        "size_average",
+        "ignore_index",
+        "reduce",
+        "reduction",
+        "label_smoothing",
+    )
     return _LOSS_DEFAULTS | dict(zip(names, args, strict=False)) | kwargs
 
 
@@ -57,7 +75,9 @@ class Denominators(TorchFunctionMode):
         self.latest: Site | None = None
         self._visits: Counter[tuple[Any, int]] = Counter()
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func not in _REDUCTIONS:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, caller = kwargs or {}, _caller()
@@ -69,7 +89,9 @@ class Denominators(TorchFunctionMode):
             self.keep(site, func, args, kwargs, result)
         return result
 
-    def keep(self, site: Site, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
+    def keep(
+        self, site: Site, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Tensor
+    ) -> None:
         if func in SUMS:
             self.counts[site] = result.detach().clone()  # it may be clamped in place next
             return

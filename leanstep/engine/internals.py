@@ -141,7 +141,9 @@ def user_expands_segments() -> bool:
 
 def set_expandable_segments(enabled: bool) -> None:
     # The switch resets every setting that it is not given again.
-    others = [s for s in allocator_settings().split(",") if s and "expandable" not in s and "backend" not in s]
+    others = [
+        s for s in allocator_settings().split(",") if s and "expandable" not in s and "backend" not in s
+    ]
     settings = ",".join([*others, f"expandable_segments:{enabled}"])
     torch._C._accelerator_setAllocatorSettings(settings)
 
@@ -162,3 +164,37 @@ def no_function_modes() -> Any:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+@contextmanager
+def step_hooks_suspended(optimizer: Optimizer) -> Iterator[None]:
+    tables = [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+    saved = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+@contextmanager
+def cpu_allocations() -> Iterator[list[int]]:
+    """Afterwards, the size of each allocation inside, and of each release as a negative number."""
+    changes: list[int] = []
+    # The legacy profiler, since Kineto takes seconds to start and writes to standard error.
+    profiler: Any = torch._C._profiler
+    flags = False, True, False, False, False  # shapes, memory, stacks, flops, modules
+    config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *flags, profiler._ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        yield changes
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    changes += [event.cpu_memory_usage() for event in events]

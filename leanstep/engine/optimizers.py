@@ -72,7 +72,9 @@ def optimizer_traits(optimizer: Optimizer, device: torch.device) -> OptimizerTra
         return OptimizerTraits(f"{name} failed on a trial slice ({type(error).__name__}: {error})")
     finally:
         random_state.restore()
-    return max(found, key=lambda t: (bool(t.unsliceable), not t.fusable, t.shared_temporaries, t.state_copies))
+    return max(
+        found, key=lambda t: (bool(t.unsliceable), not t.fusable, t.shared_temporaries, t.state_copies)
+    )
 
 
 def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> OptimizerTraits:
@@ -110,7 +112,9 @@ def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> Optimize
     shared, single = divmod(temporaries.peak // start[0].nbytes, _PROBE_TENSORS)
     fusable = not reason and _fusable(optimizer)
     copies = sum(v.nbytes for v in state if v.numel() > 1) / start[0].nbytes
-    return OptimizerTraits(reason, fusable, difference if math.isfinite(difference) else 0.0, copies, shared, single)
+    return OptimizerTraits(
+        reason, fusable, difference if math.isfinite(difference) else 0.0, copies, shared, single
+    )
 
 
 def _like(optimizer: Optimizer, group: Group, parameters: list[torch.Tensor]) -> Optimizer:

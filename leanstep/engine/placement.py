@@ -27,7 +27,9 @@ def arrange(step: Step) -> None:
         return
     if device.is_real_cuda:
         use_expandable_segments(step.expandable_segments)
-    move_model(step.workload.model, [p for p in step.parameters if p not in step.weights_on_host], device.where)
+    move_model(
+        step.workload.model, [p for p in step.parameters if p not in step.weights_on_host], device.where
+    )
     move_state(step.workload.optimizer, device.where, fused=step.update.fused, but=offloaded)
 
 
@@ -50,7 +52,9 @@ def move_state(
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             for key, value in state.items():
-                if not isinstance(value, Tensor) or (but and parameter in but and per_element(value, parameter)):
+                if not isinstance(value, Tensor) or (
+                    but and parameter in but and per_element(value, parameter)
+                ):
                     continue
                 on_host_by_design = not value.dim() and parameter.dim() and key == "mu_product"
                 is_counter = key == "step" and "eta" not in state

@@ -118,7 +118,10 @@ class _Call:
         self._arguments = trees.map_leaves(keep, (args, kwargs))
         self._moment = Moment(self._rewinder, objects)
         try:
-            with saved_tensors_hooks(self._pack, _unpack), self._memo.recording() if self._memo else nullcontext():
+            with (
+                saved_tensors_hooks(self._pack, _unpack),
+                self._memo.recording() if self._memo else nullcontext(),
+            ):
                 return self._forward(*args, **kwargs)
         finally:
             self.running = False
@@ -188,7 +191,9 @@ class _Call:
                 tensors[kept] = tensor.clone() if self._rewinder.effects.inputs else tensor
             return tensors[kept]
 
-        return trees.map_leaves(lambda _, leaf: made(leaf) if isinstance(leaf, _Input) else leaf, self._arguments)
+        return trees.map_leaves(
+            lambda _, leaf: made(leaf) if isinstance(leaf, _Input) else leaf, self._arguments
+        )
 
     def _violation(self, what: str) -> PlanViolation:
         return PlanViolation(self._owner.strategy, f"{self._block.name or 'the model'} {what}")

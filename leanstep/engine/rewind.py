@@ -48,7 +48,9 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
 class Rewinder:
     """Knows what to save for these modules, so that saving it costs little on each call."""
 
-    def __init__(self, modules: Iterable[tuple[str, nn.Module]], effects: Effects, device: torch.device) -> None:
+    def __init__(
+        self, modules: Iterable[tuple[str, nn.Module]], effects: Effects, device: torch.device
+    ) -> None:
         self.modules, self.effects = list(modules), effects
         held = Attributes(self.modules)
         self.generators = [*global_generators(device), *held.generators, *effects.generators]
@@ -58,6 +60,8 @@ class Rewinder:
         """The tensors to copy, and the ones that are only checked for changes."""
         copied, watched = [], []
         for tensor, name in held.tensors.items():
+            if tensor.is_inference() or 0 in (tensor.stride() if tensor.layout == torch.strided else ()):
+                continue  # it cannot be written to
             small = size_of(tensor) <= _ALWAYS_COPIED
             plain = tensor.layout == torch.strided and not tensor.requires_grad
             (copied if plain and (small or name in self.effects.written) else watched).append(tensor)
@@ -90,7 +94,7 @@ class Moment:
         self._rewind_python()
         with torch.no_grad():
             for tensor, value in zip(self._tensors, self._values, strict=True):
-                tensor.copy_(value)
+                tensor.data.copy_(value)  # a graph that saved it stays valid
 
     def _rewind_python(self) -> None:
         self._random.restore()

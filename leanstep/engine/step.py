@@ -76,7 +76,9 @@ class Step:
     def run(self, batch: Any) -> StepResult:
         marks.note("step")
         self._clear_gradients()
-        self.updater = updater = self.make_updater(self.workload.optimizer, self.device, self.update, self.traits)
+        self.updater = updater = self.make_updater(
+            self.workload.optimizer, self.device, self.update, self.traits
+        )
         try:
             with torch.enable_grad(), _entered(self.around_step), patched(self._forwards):
                 loss, outputs = self._accumulate(self.device.place(batch), train=True)
@@ -87,14 +89,12 @@ class Step:
             updater.release()
             self._clear_gradients()
 
-    def evaluate(self, batch: Any) -> tuple[StepResult, float]:
-        """The loss without gradients, and the count that it is a mean over."""
+    def evaluate(self, batch: Any) -> StepResult:
         marks.note("step")
-        self._counted = 1.0
         with torch.no_grad(), patched(self._forwards):
             loss, outputs = self._accumulate(self.device.place(batch), train=False)
         self.device.join()
-        return StepResult(loss, outputs, updated=False), self._counted
+        return StepResult(loss, outputs, updated=False)
 
     def forward(self, batch: Any, watcher: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any]:
         marks.note("phase", "forward")
@@ -104,7 +104,7 @@ class Step:
 
     def _accumulate(self, batch: Any, *, train: bool) -> tuple[Tensor, Any]:
         count = self.piece_count(batch)
-        if self.cut is None or (train and count == 1 and self.ranks.count == 1):
+        if self.cut is None or (count == 1 and self.ranks.count == 1):
             with self.ranks.piece(last=True), _entered(self.around_piece):
                 loss, outputs = self.forward(batch)
                 if train:
@@ -139,7 +139,9 @@ class Step:
         tally.check_weights()
         if train and tally.tail is not None:
             if self._loss_tail not in (None, tally.tail):
-                raise PlanViolation("gradient_accumulation", "the loss has other terms than when it was traced")
+                raise PlanViolation(
+                    "gradient_accumulation", "the loss has other terms than when it was traced"
+                )
             self._loss_tail = tally.tail
 
     def _backward_piece(self, loss: Tensor, tally: Tally, *, last: bool) -> None:
@@ -194,7 +196,9 @@ class Step:
 def split_result(result: Any) -> tuple[Tensor, Any]:
     loss, outputs = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
     if not isinstance(loss, Tensor):
-        hint = "Return its `.loss`." if hasattr(loss, "loss") else "Return the loss tensor, without `.item()`."
+        hint = (
+            "Return its `.loss`." if hasattr(loss, "loss") else "Return the loss tensor, without `.item()`."
+        )
         raise UsageError(
             f"loss_fn must return a scalar tensor or (loss, outputs), not {type(loss).__name__}. {hint}"
         )

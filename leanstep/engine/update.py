@@ -109,7 +109,9 @@ class Updater:
         hookable = self.device.is_real_cuda and "_optimizer_step_pre_hooks" in vars(self.optimizer)
         self._atomically(step if hookable else self.optimizer.step, parameters)
 
-    def _accept(self, parameter: Tensor, gradient: Tensor | None = None, visitor: Tensor | None = None) -> None:
+    def _accept(
+        self, parameter: Tensor, gradient: Tensor | None = None, visitor: Tensor | None = None
+    ) -> None:
         gradient = parameter.grad if gradient is None else gradient
         if parameter not in self._groups or gradient is None:
             parameter.grad = None
@@ -155,7 +157,9 @@ class Updater:
 
     def _step_in_slices(self, job: _Job) -> None:
         parameter = job.parameter
-        axis = max(range(parameter.dim()), key=lambda d: (parameter.size(d) > 1, parameter.stride(d)), default=0)
+        axis = max(
+            range(parameter.dim()), key=lambda d: (parameter.size(d) > 1, parameter.stride(d)), default=0
+        )
         while job.next_row < (parameter.size(axis) if parameter.dim() else 1):
             if not self._survives(self._step_slice, job, axis):
                 if self._slice_bytes <= _SMALLEST_SLICE:
@@ -243,7 +247,9 @@ class Updater:
             if buffer is None or len(buffer) < size:
                 if buffer is not None:
                     self.device.join()
-                buffer = torch.empty(max(size, self._slice_bytes), dtype=torch.uint8, device=self.device.where)
+                buffer = torch.empty(
+                    max(size, self._slice_bytes), dtype=torch.uint8, device=self.device.where
+                )
                 self._staging[lane, key] = marks.label(buffer, "workspaces")
                 with self.device.lane(f"update{lane}", after=self.device.signal()):
                     pass  # the main stream may still be using this memory

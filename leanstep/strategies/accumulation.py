@@ -20,6 +20,7 @@ _MOST_CUSTOM_PIECES = 1024
 class GradientAccumulation(Strategy):
     name = "gradient_accumulation"
     role = "pivot"
+    helps_evaluation = True
 
     micro_batch_size: int | None = None
     pieces: int | None = None

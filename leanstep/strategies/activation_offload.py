@@ -127,7 +127,9 @@ class _Depot:
         def fetch() -> Tensor:
             self._open(shipment)
             if internals.version(kept) != version:
-                raise PlanViolation(ActivationOffload.name, "a saved tensor was changed in place before backward")
+                raise PlanViolation(
+                    ActivationOffload.name, "a saved tensor was changed in place before backward"
+                )
             return kept
 
         return fetch

@@ -65,7 +65,11 @@ class ActivationCheckpointing(Strategy):
     def describe(self, survey: Survey) -> str:
         blocks, whole = self._blocks(survey), set(survey.blocks)
         inner = [block for block in blocks if block not in whole]
-        parts = [f"{len(blocks) - len(inner)} of {counted(len(whole), 'block')}"] if len(inner) < len(blocks) else []
+        parts = (
+            [f"{len(blocks) - len(inner)} of {counted(len(whole), 'block')}"]
+            if len(inner) < len(blocks)
+            else []
+        )
         if inner:
             parts.append(f"{counted(len(inner), 'cheap part')} such as {inner[0].name}")
         text = f"Recomputes {' and '.join(parts) or 'nothing'}"

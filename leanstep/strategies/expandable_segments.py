@@ -22,7 +22,9 @@ class ExpandableSegments(Strategy):
     def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
         if not survey.hardware.is_cuda:
             raise Declined("Only CUDA's allocator has segments.")
-        if survey.hardware.present and (sys.platform != "linux" or "cudaMallocAsync" in internals.allocator_settings()):
+        if survey.hardware.present and (
+            sys.platform != "linux" or "cudaMallocAsync" in internals.allocator_settings()
+        ):
             raise Declined("It needs Linux and torch's native allocator.")
         return [[cls()]]
 

@@ -33,7 +33,11 @@ class LeanUpdate(Strategy):
         return [[cls(fused), cls(fused, default_slice_bytes(survey.workload.parameters()) // 4)]]
 
     def conflict(self, plan: Plan, survey: Survey) -> str:
-        return "this optimizer has no fused kernel for these gradients" if self.fused and not _can_fuse(survey) else ""
+        return (
+            "this optimizer has no fused kernel for these gradients"
+            if self.fused and not _can_fuse(survey)
+            else ""
+        )
 
     def apply(self, step: Step, survey: Survey) -> None:
         step.update.in_parts, step.update.fused = True, self.fused

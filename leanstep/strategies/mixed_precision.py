@@ -34,7 +34,9 @@ class MixedPrecision(Strategy):
     def conflict(self, plan: Plan, survey: Survey) -> str:
         if self.dtype == "bf16" and not survey.hardware.supports_bf16:
             return f"{survey.hardware.name} has no bf16; use fp16"
-        if self.dtype == "fp16" and any(p.requires_grad and p.element_size() < 4 for p in survey.workload.parameters()):
+        if self.dtype == "fp16" and any(
+            p.requires_grad and p.element_size() < 4 for p in survey.workload.parameters()
+        ):
             return "loss scaling needs the trained weights in float32"
         return ""
 

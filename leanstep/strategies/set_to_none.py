@@ -23,7 +23,12 @@ class SetToNone(Strategy):
         return [[cls()]]
 
     def conflict(self, plan: Plan, survey: Survey) -> str:
-        others = plan.strategies.keys() & {"lean_update", "update_in_backward", "optimizer_offload", "weight_streaming"}
+        others = plan.strategies.keys() & {
+            "lean_update",
+            "update_in_backward",
+            "optimizer_offload",
+            "weight_streaming",
+        }
         return f"{min(others)} frees the gradients" if others and not self.enabled else ""
 
     def apply(self, step: Step, survey: Survey) -> None:

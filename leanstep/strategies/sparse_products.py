@@ -54,7 +54,9 @@ class SparseProducts(Strategy):
 
 
 class _Products(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func is torch.sparse.mm and len(args) == 2 and not kwargs:
             matrix, dense = args
             learned = matrix.is_sparse and matrix.requires_grad and torch.is_grad_enabled()
@@ -81,4 +83,6 @@ class _Product(torch.autograd.Function):
             values[start : start + stride] = gradient[rows].to(dense.dtype).mul_(dense[columns]).sum(1)
         with warnings.catch_warnings(action="ignore"):
             sampled = torch.sparse_coo_tensor(indices, values, matrix.shape, is_coalesced=True)
-        return sampled, torch.sparse.mm(matrix.t(), gradient.to(dense.dtype)) if ctx.needs_input_grad[1] else None
+        return sampled, torch.sparse.mm(matrix.t(), gradient.to(dense.dtype)) if ctx.needs_input_grad[
+            1
+        ] else None

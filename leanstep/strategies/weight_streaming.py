@@ -31,6 +31,7 @@ class WeightStreaming(Strategy):
     name = "weight_streaming"
     role = "dial"
     layer = 2
+    helps_evaluation = True
     places_state = True
     reluctance = 1.02
 
@@ -52,7 +53,9 @@ class WeightStreaming(Strategy):
 
     def _chosen(self, survey: Survey) -> list[Block]:
         model = survey.workload.model
-        return survey.fact(_blocks) if self.blocks is None else [Block.find(model, name) for name in self.blocks]
+        return (
+            survey.fact(_blocks) if self.blocks is None else [Block.find(model, name) for name in self.blocks]
+        )
 
     def conflict(self, plan: Plan, survey: Survey) -> str:
         if survey.ranks > 1:
@@ -62,7 +65,9 @@ class WeightStreaming(Strategy):
     def apply(self, step: Step, survey: Survey) -> None:
         blocks = self._chosen(survey)
         weights = {block: _weights(block, survey) for block in blocks}
-        calls = sorted((call.start, i) for i, block in enumerate(blocks) for call in survey.partitioner.calls_of(block))
+        calls = sorted(
+            (call.start, i) for i, block in enumerate(blocks) for call in survey.partitioner.calls_of(block)
+        )
         streamer = _Streamer(step, weights, [blocks[i] for _, i in calls] if self.prefetch else [])
         step.around_piece.append(streamer.piece)
         # Backward needs the weights again, and recomputing is what lets them go in between.

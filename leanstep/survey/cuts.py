@@ -35,11 +35,15 @@ def find_cut(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
         return found
     changed = sorted({*seen.buffers_changed, *seen.accumulating})
     if changed:
-        return Uncut(f"{changed[0]} changes in each forward pass, so pieces would change it several times", found)
+        return Uncut(
+            f"{changed[0]} changes in each forward pass, so pieces would change it several times", found
+        )
     if seen.has_own_backward:
         return Uncut("loss_fn runs a backward pass of its own, which pieces cannot weight", found)
     if seen.draws_outside_torch:
-        return Uncut("the step draws from Python's or NumPy's generator, perhaps once for the whole batch", found)
+        return Uncut(
+            "the step draws from Python's or NumPy's generator, perhaps once for the whole batch", found
+        )
     return found
 
 
@@ -64,11 +68,15 @@ def _by_axes(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
     return next((failure for failure in failures if failure.guess), failures[0])
 
 
-def guess_axes(batch: Any) -> Iterator[Axes]:
+def guess_axes(batch: Any, *, single_row: bool = False) -> Iterator[Axes]:
     """Ways to read the batch, likeliest first."""
     leaves = trees.leaves(batch)
-    tensors = {p: t for p, t in leaves.items() if isinstance(t, Tensor) and t.dim() and t.layout == torch.strided}
+    tensors = {
+        p: t for p, t in leaves.items() if isinstance(t, Tensor) and t.dim() and t.layout == torch.strided
+    }
     if tensors and all(len(tensor) == 1 for tensor in tensors.values()):
+        if single_row:
+            yield dict.fromkeys(tensors, 0)
         return
     shared = Counter(size for tensor in tensors.values() for size in dict.fromkeys(tensor.shape[:2]))
     shared.update(len(items) for items in _lists(batch).values() if not tensors)
@@ -109,8 +117,14 @@ def _trace(workload: Workload, world: World, cut: Cut, rows: int) -> Cut | Uncut
         with world(workload.batch) as run:
             batch = cut.take(run.batch, [row % size for row in range(rows)])
             for path, leaf in trees.leaves(batch).items():
-                if isinstance(leaf, Tensor) and path not in cut.axes and any(path[: len(p)] == p for p in cut.axes):
-                    trace.set_tag(leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False))
+                if (
+                    isinstance(leaf, Tensor)
+                    and path not in cut.axes
+                    and any(path[: len(p)] == p for p in cut.axes)
+                ):
+                    trace.set_tag(
+                        leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False)
+                    )
             with torch.enable_grad(), trace:
                 loss, outputs = run.step.forward(batch, trace.sites)
             tag = trace.tag_of(loss)
@@ -134,7 +148,9 @@ def _trace(workload: Workload, world: World, cut: Cut, rows: int) -> Cut | Uncut
     if not isinstance(tag, Total) or not tag.divisors:
         return Uncut(tag.reason if isinstance(tag, Mixed) else "the loss is no sum or mean over rows", cut)
     if "nothing" in tag.divisors and (len(tag.divisors) > 1 or tag.constant):
-        return Uncut("the loss adds a sum over rows to a term of another kind, so no one weight suits a piece", cut)
+        return Uncut(
+            "the loss adds a sum over rows to a term of another kind, so no one weight suits a piece", cut
+        )
     divisors = tuple(sorted(tag.divisors, key=repr))
     cut = replace(cut, divisors=divisors, has_constant=tag.constant, doubt=tag.doubt or trace.doubt)
     return Uncut(unjoinable, cut) if unjoinable else cut
@@ -173,7 +189,9 @@ class _Reductions(Denominators):
 
 def _with_splitter(workload: Workload, world: World) -> Cut | Uncut:
     """There is no axis to follow, so the weights are a guess from the loss, which the probe must confirm."""
-    cut = Cut({}, splitter=workload.split_batch, doubt="the batch is cut by your split_batch", draws_random=True)
+    cut = Cut(
+        {}, splitter=workload.split_batch, doubt="the batch is cut by your split_batch", draws_random=True
+    )
     pieces = cut.split(workload.batch, 2)
     if len(pieces) < 2:
         return Uncut("split_batch gave one piece when asked for two")
@@ -184,7 +202,9 @@ def _with_splitter(workload: Workload, world: World) -> Cut | Uncut:
     except UsageError:
         raise
     except Exception as error:
-        raise UsageError(f"loss_fn fails on a piece from split_batch: {type(error).__name__}: {error}") from error
+        raise UsageError(
+            f"loss_fn fails on a piece from split_batch: {type(error).__name__}: {error}"
+        ) from error
     sites = reductions.means or reductions.tallies[-1:]
     divisors: tuple[Divisor, ...] = tuple(map(Count, sites)) or ("nothing",)
     rules: dict[trees.Path, int | Divisor] = {

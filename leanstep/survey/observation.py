@@ -69,7 +69,9 @@ class Observation:
         changed = [name for _, module in modules for name in self.attributes.get(module, ())]
         changed += ["an argument" for call in calls if call.changed_arguments]
         inputs = any(self.writes.get(storage, -1) >= call.start for call in calls for storage in call.inputs)
-        generators = [g for time, g in self.generators if not calls or any(c.start <= time < c.end for c in calls)]
+        generators = [
+            g for time, g in self.generators if not calls or any(c.start <= time < c.end for c in calls)
+        ]
         generators += reachable_generators(module.forward for _, module in modules)
         return Effects(frozenset(self.written), frozenset(changed), inputs, tuple(generators))
 
@@ -79,7 +81,14 @@ class Observation:
         children: Any = block.module
         firsts, lasts = (self.calls.get(children[i], []) for i in (block.span[0], block.span[1] - 1))
         return [
-            Call(a.start, a.first_save, a.inputs, b.end, b.last_save, a.changed_arguments or b.changed_arguments)
+            Call(
+                a.start,
+                a.first_save,
+                a.inputs,
+                b.end,
+                b.last_save,
+                a.changed_arguments or b.changed_arguments,
+            )
             for a, b in zip(firsts, lasts, strict=False)
         ]
 
@@ -90,7 +99,7 @@ def observe(run: DryRun) -> Observation:
     modules = list(model.named_modules())
     watcher = _Watcher(run, seen)
     random = RandomState(global_generators(step.device.where)[-2:])
-    held = Attributes(modules)
+    held = Attributes(step.workload.surroundings()[0])
     own_random = RandomState(g for g in held.generators if not isinstance(g, torch.Generator))
     fired: Counter[Tensor] = Counter()
 

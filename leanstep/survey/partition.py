@@ -103,7 +103,9 @@ class Partitioner:
                     yield from self._split(children[start], size, limit)
                 start = stop
 
-    def _best(self, size: Callable[[Block], int], total: int, peak: Callable[[list[Block]], int]) -> list[Block]:
+    def _best(
+        self, size: Callable[[Block], int], total: int, peak: Callable[[list[Block]], int]
+    ) -> list[Block]:
         """The split with the lowest estimated peak. Coarser ones win ties, as they cost fewer calls."""
         best: list[Block] = []
         lowest, limit, tried = float(peak(best)), float(total), set()
@@ -192,7 +194,11 @@ class Partitioner:
             return float(f"{max(saving, 0) / seconds:.2g}"), delta, replaced
 
         blocks_set = set(blocks)
-        parts = blocks if whole else [part for block in blocks for part in self._parts(block) if self._saves(part)]
+        parts = (
+            blocks
+            if whole
+            else [part for block in blocks for part in self._parts(block) if self._saves(part)]
+        )
         queue = [(-change(part)[0], index, part) for index, part in enumerate(parts)]
         heapq.heapify(queue)
         order = []

@@ -16,7 +16,15 @@ from leanstep.survey.tags import NOTHING, ROWS, Mixed, Rows, Tag, Total, counted
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "view_as_real"}
 _MOVES = {"t", "transpose", "permute", "expand", "alias", "detach", "clone", "_to_copy", "copy", "repeat"}
-_ELEMENTWISE = {"masked_fill", "where", "native_dropout", "native_dropout_backward", "bernoulli", "fill", "zero"}
+_ELEMENTWISE = {
+    "masked_fill",
+    "where",
+    "native_dropout",
+    "native_dropout_backward",
+    "bernoulli",
+    "fill",
+    "zero",
+}
 _PARTS = {"slice", "narrow", "split", "split_with_sizes", "unsafe_split", "cat", "slice_backward"}
 _ORDERINGS = {"sort", "argsort", "topk"}
 _INDEXED = {"gather", "index_select", "index_add", "index_copy", "index_fill"}
@@ -173,7 +181,9 @@ class RowRules:
         """An operator that works along some axes: softmax, cumsum, sort, slices and the like."""
         name, dims = use.name, use.named.get("dim", use.named.get("dims"))
         dims = [dims] if isinstance(dims, int) else dims
-        crossed = [(t, tag) for t, tag in use.rows.items() if not dims or tag.axis in [d % t.dim() for d in dims]]
+        crossed = [
+            (t, tag) for t, tag in use.rows.items() if not dims or tag.axis in [d % t.dim() for d in dims]
+        ]
         positions = all(tag.positions for tag in use.rows.values())
         if name in ("stack", "select_backward") or not crossed:
             return self._carried(use, output, positions=positions)

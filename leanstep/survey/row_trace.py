@@ -77,7 +77,9 @@ class RowTrace(internals.TorchDispatchMode):
         if name.endswith("_like") or name.startswith("new_"):
             tags = {}
         for output in outputs:
-            tag = self._tag(op, name, named, inputs, tags, output) if tags else self._made(name, output, random)
+            tag = (
+                self._tag(op, name, named, inputs, tags, output) if tags else self._made(name, output, random)
+            )
             self.set_tag(output, tag, view=op.is_view)
         return result
 
@@ -120,7 +122,13 @@ class RowTrace(internals.TorchDispatchMode):
         return value
 
     def _tag(
-        self, op: Any, name: str, named: dict[str, Any], inputs: list[Tensor], tags: dict[Tensor, Tag], output: Tensor
+        self,
+        op: Any,
+        name: str,
+        named: dict[str, Any],
+        inputs: list[Tensor],
+        tags: dict[Tensor, Tag],
+        output: Tensor,
     ) -> Tag | None:
         mixed = [tag for tag in tags.values() if isinstance(tag, Mixed)]
         if mixed:
@@ -137,7 +145,9 @@ class RowTrace(internals.TorchDispatchMode):
             return tag or Mixed(f"{name} {_where()} is not linear in sums over the whole batch")
         number = named.get("other")
         scales = name in ("mul", "div") and isinstance(number, int | float) and number
-        if scales and (self._totals.is_row_multiple(abs(number)) or self._totals.is_row_multiple(1 / abs(number))):
+        if scales and (
+            self._totals.is_row_multiple(abs(number)) or self._totals.is_row_multiple(1 / abs(number))
+        ):
             return Mixed(f"{name} {_where()} scales each row by the size of the batch")
         return self.rules.apply(Use(name, op, named, rows, self.sites.current, _where()), output)
 
@@ -149,7 +159,9 @@ class _Calls(Denominators):
         super().__init__(())
         self._trace = trace
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs or {})
         if func in LABEL_LOSSES:
@@ -160,8 +172,15 @@ class _Calls(Denominators):
         trace, named = self._trace, loss_arguments(args, kwargs)
         scores, target = trace.tag_of(named["input"]), trace.tag_of(named["target"])
         result = super().__torch_function__(func, types, args, kwargs)
-        plain = isinstance(scores, Rows) and isinstance(target, Rows) and not named["target"].is_floating_point()
-        if plain and named["reduction"] == "mean" and named["label_smoothing"] and trace.tag_of(named["weight"]) is None:
+        plain = (
+            isinstance(scores, Rows) and isinstance(target, Rows) and not named["target"].is_floating_point()
+        )
+        if (
+            plain
+            and named["reduction"] == "mean"
+            and named["label_smoothing"]
+            and trace.tag_of(named["weight"]) is None
+        ):
             assert isinstance(scores, Rows) and isinstance(target, Rows)
             if scores.axis == target.axis == 0:
                 trace.set_tag(result, counted_at(self.latest, scores.doubt or target.doubt))

@@ -1,6 +1,7 @@
 """What strategies know about a workload. Each fact is found when it is first asked for."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from leanstep.engine.cutting import Cut
 from leanstep.engine.optimizers import OptimizerTraits
 from leanstep.engine.rewind import Effects
 from leanstep.hardware import Hardware
+from leanstep.snapshot import Attributes
 from leanstep.survey.cuts import Uncut, find_cut
 from leanstep.survey.observation import Observation, observe
 from leanstep.survey.partition import Partitioner
@@ -53,6 +55,15 @@ class Survey:
     @cached_property
     def cut(self) -> Cut | Uncut:
         return find_cut(self.workload, self.world, self.seen)
+
+    @cached_property
+    def step_effects(self) -> Effects:
+        """What must be saved to take a whole step back."""
+        modules, others = self.workload.surroundings()
+        effects = self.seen.effects(modules)
+        generators = (*effects.generators, *Attributes([], others).generators)
+        changed = effects.attributes | frozenset(self.seen.accumulating)
+        return replace(effects, attributes=changed, inputs=self.seen.changes_batch, generators=generators)
 
     def effects(self, block: Block) -> Effects:
         return self.seen.effects(block.named_modules(), self.partitioner.calls_of(block))

@@ -8,7 +8,17 @@ from torch import Tensor
 
 from leanstep.survey.tags import NOTHING, ROWS, Mixed, Tag, Total
 
-_KEEP_COUNT = {"_to_copy", "clone", "detach", "alias", "view", "_unsafe_view", "squeeze", "unsqueeze", "lift_fresh"}
+_KEEP_COUNT = {
+    "_to_copy",
+    "clone",
+    "detach",
+    "alias",
+    "view",
+    "_unsafe_view",
+    "squeeze",
+    "unsqueeze",
+    "lift_fresh",
+}
 _LINEAR = {"neg", "sum", "mean", "select", "slice", "expand", "t", "transpose", "permute", "unbind", "split"}
 _FLOORS = {"clamp": "min", "clamp_min": "min", "maximum": "other", "max": "other"}
 _TINY = 1e-4  # a constant this small only guards against dividing by zero

@@ -59,7 +59,9 @@ class Tiling:
             total.add_(left @ right)
 
 
-def _summarise(logits: Tensor, column: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+def _summarise(
+    logits: Tensor, column: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """Per row of a tile: the log of the sum of exponentials, the label's logit, and the weighted sum."""
     picked = logits.gather(1, column.clamp(0, logits.size(1) - 1).unsqueeze(1)).squeeze(1)
     if torch.compiler.is_compiling():
@@ -134,7 +136,9 @@ class RowLosses(torch.autograd.Function):
         safe_mass = torch.where(mass == 0, 1, mass)
         scaled = (low * scale.unsqueeze(1)).to(tiling.dtype) if wants_weight else low
         sink = tiling.sink(ctx.weight) if wants_weight else None
-        to_weight = marks.label(torch.empty_like(weight), "gradients") if wants_weight and sink is None else sink
+        to_weight = (
+            marks.label(torch.empty_like(weight), "gradients") if wants_weight and sink is None else sink
+        )
         to_hidden = torch.empty_like(low, dtype=tiling.wide) if wants_hidden else None
         to_bias = torch.empty_like(bias) if wants_bias else None
         hit = hit / safe_mass

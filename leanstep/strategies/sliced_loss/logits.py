@@ -18,7 +18,17 @@ _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
 _SWAPS = {"transpose", "permute", "t", "movedim", "swapaxes"}
 _CASTS = {"float", "to", "contiguous", "type_as", "clone"}
 _METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "ndimension", "element_size"}
-_ATTRIBUTES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "is_cpu", "layout", "is_sparse"}
+_ATTRIBUTES = {
+    "shape",
+    "dtype",
+    "device",
+    "ndim",
+    "requires_grad",
+    "is_cuda",
+    "is_cpu",
+    "layout",
+    "is_sparse",
+}
 _WORTH_SKIPPING = 0.9  # below this share of labelled rows, gathering them pays
 
 
@@ -56,7 +66,13 @@ class LazyLogits(Tensor):
 
     @classmethod
     def make(
-        cls, head: Head, hidden: Tensor, axis: int, dtype: torch.dtype, compute: Callable[[], Tensor], logged: bool = False
+        cls,
+        head: Head,
+        hidden: Tensor,
+        axis: int,
+        dtype: torch.dtype,
+        compute: Callable[[], Tensor],
+        logged: bool = False,
     ) -> "LazyLogits":
         shape = [len(head.weight) if index == axis else size for index, size in enumerate(hidden.shape)]
         lazy = _Guard.apply(hidden, head.weight, shape, dtype).as_subclass(cls)
@@ -80,14 +96,21 @@ class LazyLogits(Tensor):
                 return func(*args, **kwargs)
         lazy = args[0] if args else kwargs.get("input")
         alone = sum(isinstance(leaf, cls) for leaf in trees.leaves((args, kwargs)).values()) == 1
-        if isinstance(lazy, cls) and alone and not lazy.head.computed_for and torch.is_grad_enabled() == lazy.head.recording:
+        if (
+            isinstance(lazy, cls)
+            and alone
+            and not lazy.head.computed_for
+            and torch.is_grad_enabled() == lazy.head.recording
+        ):
             if func in LABEL_LOSSES:
                 result = _loss(lazy, func, loss_arguments(args, kwargs))
             else:
                 result = _follow(lazy, func, name, args[1:], kwargs) if args else None
             if result is not None:
                 return result
-        args, kwargs = trees.map_leaves(lambda _, x: x.real(name) if isinstance(x, cls) else x, (args, kwargs))
+        args, kwargs = trees.map_leaves(
+            lambda _, x: x.real(name) if isinstance(x, cls) else x, (args, kwargs)
+        )
         return func(*args, **kwargs)
 
 
@@ -106,7 +129,11 @@ def _follow(lazy: LazyLogits, func: Any, name: str, args: Any, kwargs: dict[str,
             outline = func(tiny if name in _CASTS else tiny.expand(lazy.shape), *args, **kwargs)
     if name in _CASTS:
         narrower = not outline.is_floating_point() or outline.element_size() < dtype.itemsize
-        if narrower or outline.device != hidden.device or outline.element_size() > lazy.head.tiling.wide.itemsize:
+        if (
+            narrower
+            or outline.device != hidden.device
+            or outline.element_size() > lazy.head.tiling.wide.itemsize
+        ):
             return None
         dtype = outline.dtype
     elif name in _RESHAPES:
@@ -178,7 +205,9 @@ def _loss(lazy: LazyLogits, func: Any, named: dict[str, Any]) -> Tensor | None:
     smoothing = named["label_smoothing"]
     with torch.autocast(kind, enabled=False):
         weights = hidden.new_ones(classes, dtype=wide) if class_weights is None else class_weights.to(wide)
-        hit = weights.index_select(0, labels) * (1 - smoothing)  # raises on a label out of range, as torch does
+        hit = weights.index_select(0, labels) * (
+            1 - smoothing
+        )  # raises on a label out of range, as torch does
         spread = weights * (smoothing / classes) if smoothing else None
         losses = RowLosses.apply(hidden, head.weight, head.bias, labels, hit, spread, head.tiling)
         losses = torch.where(counted, losses, 0)

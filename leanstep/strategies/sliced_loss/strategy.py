@@ -42,6 +42,7 @@ class SlicedLoss(Strategy):
     name = "sliced_loss"
     role = "switch"
     layer = 1
+    helps_evaluation = True
 
     tile: int | None = None  # logits held at once
 
@@ -98,7 +99,9 @@ class _Heads(TorchFunctionMode):
         super().__init__()
         self._weights, self._tiling, self._heads = weights, tiling, heads
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func is F.embedding and self._is_plain_lookup(args, kwargs):
             return Lookup.apply(args[1], args[0], kwargs.get("padding_idx"), self._tiling.sink)
@@ -109,7 +112,9 @@ class _Heads(TorchFunctionMode):
         kind, scope = hidden.device.type, autocast_now(hidden.device.type)
         casts = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
-        head = Head(weight, bias, replace(self._tiling, dtype=dtype), versions=[(hidden, internals.version(hidden))])
+        head = Head(
+            weight, bias, replace(self._tiling, dtype=dtype), versions=[(hidden, internals.version(hidden))]
+        )
         if self._heads is not None:
             self._heads.append(head)
         recording = torch.is_grad_enabled()
@@ -121,7 +126,9 @@ class _Heads(TorchFunctionMode):
         return LazyLogits.make(head, hidden, hidden.dim() - 1, dtype, compute)
 
     def _is_plain_lookup(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        special = kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq") or kwargs.get("sparse")
+        special = (
+            kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq") or kwargs.get("sparse")
+        )
         return len(args) == 2 and args[1] in self._weights and args[1].requires_grad and not special
 
 
@@ -169,7 +176,9 @@ class _Search(TorchFunctionMode):
         finally:
             self.stack.pop()
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if found := _linear(func, args, kwargs):
@@ -205,7 +214,6 @@ def _find(survey: Survey) -> _Pattern:
         return pattern
     pattern.users = set().union(*(search.users[weight] for weight in pattern.weights))
     heads: list[Head] = []
-    del search
     with survey.world(workload.batch) as run, torch.enable_grad():
         _install(run.step, pattern, _LARGEST_TILE, set(), heads)
         with patched(wrapped_forwards(run.step.wrappers)):
@@ -214,5 +222,7 @@ def _find(survey: Survey) -> _Pattern:
             except PlanViolation as violation:
                 pattern.obstacle = str(violation)
     if use := next((head.computed_for for head in heads if head.computed_for), ""):
-        pattern.obstacle = "loss_fn returns them" if use == "detach" else f"they also go into {use.strip('_')}"
+        pattern.obstacle = (
+            "loss_fn returns them" if use == "detach" else f"they also go into {use.strip('_')}"
+        )
     return pattern

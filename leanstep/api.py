@@ -1,0 +1,150 @@
+"""Planning without training."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from leanstep.cards import detect, find_card
+from leanstep.engine.device import Device
+from leanstep.errors import UsageError
+from leanstep.hardware import Hardware
+from leanstep.planner.batch_size import batch_scaling
+from leanstep.planner.budget import resolve_limits
+from leanstep.planner.explain import alone, explain, explain_loop, timed_footprint
+from leanstep.planner.findings import find
+from leanstep.planner.planner import Decision, Options, Planner
+from leanstep.plans import Plan
+from leanstep.report import BenchRow, Report, Verification
+from leanstep.strategies.base import Declined
+from leanstep.trace import Trace
+from leanstep.workload import LossFn, SplitBatch, Workload, checked, default_loss
+
+
+def plan(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_fn: LossFn | None = None,
+    batch: Any = None,
+    *,
+    budget: int | str = "auto",
+    mixed_precision: str = "auto",
+    device: torch.device | str | None = None,
+    gpu: str | None = None,
+    gpus: int = 1,
+    host_memory: int | str | None = None,
+    max_grad_norm: float | None = None,
+    split_batch: SplitBatch | None = None,
+    allow_inexact_split: bool = False,
+) -> Report:
+    """What `LeanTrainer` would do with this batch. Nothing is trained, and nothing is changed.
+
+    `gpu` names a card that need not be present.
+    """
+    if batch is None:
+        raise UsageError("Planning needs one batch, to see its shapes. Pass batch=next(iter(loader)).")
+    workload = checked(Workload(model, optimizer, loss_fn or default_loss, batch, max_grad_norm, split_batch))
+    return plan_workload(
+        workload,
+        resolve_hardware(device, gpu),
+        budget=budget,
+        mixed_precision=mixed_precision,
+        host_memory=host_memory,
+        ranks=gpus,
+        allow_inexact_split=allow_inexact_split,
+        where=None if gpu else resolve_device(device),
+    )
+
+
+def resolve_device(device: torch.device | str | None) -> torch.device:
+    try:
+        where = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except (RuntimeError, TypeError):
+        raise UsageError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:1'.") from None
+    if where.type != "cuda":
+        return torch.device(where.type)
+    if not torch.cuda.is_available():
+        cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
+        raise UsageError(
+            f"CUDA was asked for, but {cause}. Use the CPU, or name a card to plan for, such as --gpu h100."
+        )
+    index = torch.cuda.current_device() if where.index is None else where.index
+    if index >= torch.cuda.device_count():
+        raise UsageError(
+            f"There is no {where}: torch sees {torch.cuda.device_count()} GPU(s), counted from 0."
+        )
+    return torch.device("cuda", index)
+
+
+def resolve_hardware(device: torch.device | str | None, gpu: str | None) -> Hardware:
+    if gpu is not None and device is not None:
+        raise UsageError("Give a device that is present or a card to plan for, not both.")
+    return detect(resolve_device(device)) if gpu is None else find_card(gpu)
+
+
+def plan_workload(
+    workload: Workload,
+    hardware: Hardware,
+    *,
+    budget: object = "auto",
+    mixed_precision: str = "auto",
+    host_memory: object = None,
+    ranks: int = 1,
+    baseline: Trace | None = None,
+    allow_inexact_split: bool = False,
+    where: torch.device | None = None,
+) -> Report:
+    """`baseline` is a script's own loop, which then stands in for the textbook one."""
+    options = Options(mixed_precision, allow_inexact_split, ranks=ranks)
+    where = where or (resolve_device(hardware.kind) if hardware.present else None)
+    limits = resolve_limits(budget, host_memory, hardware, where)
+    planner = Planner(checked(workload), hardware, options, where and Device(hardware, where))
+    report = full_report(planner, planner.decide(limits, {}), baseline)
+    report.verification = Verification(
+        "unverified", "Planning uses no data. The trainer verifies on its first batch."
+    )
+    return report
+
+
+def full_report(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> Report:
+    report, baseline = explain(planner, decision, own_loop)
+    report.batch = batch_scaling(planner, decision)
+    report.findings = find(report, baseline, planner.predictor.workload)
+    return report
+
+
+def plan_baseline_only(
+    trace: Trace,
+    hardware: Hardware,
+    *,
+    budget: object = "auto",
+    reason: str,
+    where: torch.device | None = None,
+) -> Report:
+    return explain_loop(trace, hardware, resolve_limits(budget, None, hardware, where), reason)
+
+
+def bench_plans(
+    workload: Workload, hardware: Hardware, report: Report, mixed_precision: str
+) -> list[BenchRow]:
+    """The baseline, each usable strategy alone, and the chosen plan, each with its prediction."""
+    device = Device(hardware, resolve_device(hardware.kind)) if hardware.present else None
+    planner, chosen = Planner(workload, hardware, Options(mixed_precision), device), Plan.load(report.plan)
+    base, source = planner.options.base, planner.predictor.stage.source
+    rows = [BenchRow("baseline", base.to_dict(), "failed", predicted=replace(report.baseline, timeline=[]))]
+    for row in report.strategies:
+        single = alone(planner, row.name, chosen) if row.after_bytes is not None else None
+        if row.name == "set_to_none":
+            single = base.using(row.name, {"enabled": False})
+        if single is None or isinstance(single, Declined) or single == base:
+            continue
+        trace = planner.predictor.trace(single, textbook=True)
+        expandable = "expandable_segments" in single
+        predicted = timed_footprint(trace, hardware, source, report.budget_bytes, expandable=expandable)
+        name = "zero-filled gradients" if row.name == "set_to_none" else row.name
+        rows.append(BenchRow(name, single.to_dict(), "failed", predicted=replace(predicted, timeline=[])))
+    return [
+        *rows,
+        BenchRow("chosen", chosen.to_dict(), "failed", predicted=replace(report.chosen, timeline=[])),
+    ]

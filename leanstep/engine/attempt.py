@@ -1,0 +1,44 @@
+"""Run a step so that a failure leaves everything as it was."""
+
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from leanstep import trees
+from leanstep.engine.faults import PlanViolation, is_out_of_memory
+from leanstep.engine.rewind import Effects, Moment, Rewinder
+from leanstep.engine.step import Step, StepResult
+from leanstep.errors import UpdateInterruptedError
+
+
+class Attempts:
+    def __init__(self, step: Step, effects: Effects) -> None:
+        self.step = step
+        self._effects = effects
+        self._others: list[Any] = []
+
+    @cached_property
+    def _rewinder(self) -> Rewinder:
+        """Made late, once the model has been placed."""
+        modules, self._others = self.step.workload.surroundings()
+        return Rewinder(modules, self._effects, self.step.device.where)
+
+    def run(self, batch: Any, *, train: bool = True) -> StepResult:
+        rewinder, step = self._rewinder, self.step
+        moment = Moment(rewinder, self._others)
+        if self._effects.inputs:
+            batch = trees.map_tensors(Tensor.clone, step.device.place(batch))
+        step.updater = None
+        try:
+            return step.run(batch) if train else step.evaluate(batch)
+        except BaseException as error:
+            if step.updater is None or not step.updater.started:
+                moment.restore()
+            elif is_out_of_memory(error) or isinstance(error, PlanViolation):
+                raise UpdateInterruptedError(
+                    "The step failed after update_in_backward had changed some weights, so it cannot be "
+                    f"retried ({str(error).partition('. ')[0]}). Resume from the last saved state, with a "
+                    "lower budget or with the device to yourself."
+                ) from None
+            raise

@@ -1,0 +1,232 @@
+"""Decide on a plan for one workload and one set of limits."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from leanstep.engine.device import Device
+from leanstep.engine.faults import is_out_of_memory
+from leanstep.engine.optimizers import optimizer_traits
+from leanstep.errors import TraceError, UsageError
+from leanstep.hardware import Hardware
+from leanstep.memory.allocator import replay, runs_under, smallest_cap
+from leanstep.memory.footprint import safety_margin
+from leanstep.memory.phantoms import is_phantom
+from leanstep.planner.budget import Limits
+from leanstep.planner.predictor import Outcome, Predictor, first_sentence
+from leanstep.planner.search import Ladder, Search
+from leanstep.planner.stage import RealStage, Stage
+from leanstep.plans import Plan
+from leanstep.strategies.base import Declined
+from leanstep.strategies.expandable_segments import ExpandableSegments
+from leanstep.strategies.mixed_precision import DTYPES, MixedPrecision
+from leanstep.strategies.registry import STRATEGIES, strategies_of
+from leanstep.trace import Trace
+from leanstep.workload import Workload
+
+_PRECISION, _EXPANDABLE = MixedPrecision.name, ExpandableSegments.name
+_MOST_CORRECTIONS = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    mixed_precision: str = "auto"
+    allow_inexact_split: bool = False
+    can_probe: bool = False
+    compile: bool = False
+    ranks: int = 1
+    train: bool = True
+
+    def __post_init__(self) -> None:
+        if self.mixed_precision not in ("auto", "no", *DTYPES):
+            raise UsageError(
+                f"mixed_precision is {self.mixed_precision!r}. Use 'auto', 'no', 'bf16' or 'fp16'."
+            )
+
+    @property
+    def base(self) -> Plan:
+        """What the user's own loop would have."""
+        asked = self.mixed_precision in DTYPES
+        return Plan({_PRECISION: {"dtype": self.mixed_precision}} if asked else {})
+
+
+@dataclass(frozen=True)
+class Decision:
+    plan: Plan
+    fits: bool
+    limits: Limits
+    trace: Trace
+    need: int  # bytes of budget that the plan takes, margin included
+    declined: Mapping[str, Declined] = field(default_factory=dict)
+
+
+class Planner:
+    def __init__(
+        self,
+        workload: Workload,
+        hardware: Hardware,
+        options: Options,
+        device: Device | None = None,
+    ) -> None:
+        """`device` is where the step can be measured, should it need real values."""
+        self.hardware, self.options = hardware, options
+        self.assumptions: list[str] = []
+        self._offers: dict[str, list[Ladder] | Declined] = {}
+        self._traits = optimizer_traits(workload.optimizer, device.where if device else torch.device("cpu"))
+        self.predictor = self._predictor(workload, Stage(hardware))
+        try:
+            self.baseline: Trace | None = self.predictor.trace(options.base, textbook=True)
+        except Declined as declined:
+            raise UsageError(
+                f"mixed_precision={options.mixed_precision!r} cannot be used. {declined.reason}"
+            ) from None
+        except UsageError:
+            raise
+        except Exception as error:
+            self._explain_refusal(workload, error)
+            if device is None or any(map(is_phantom, workload.parameters())):
+                raise
+            self._measure_instead(workload, device, error)
+
+    def _predictor(self, workload: Workload, stage: Stage) -> Predictor:
+        options = self.options
+        return Predictor(
+            workload,
+            stage,
+            self._traits,
+            options.base,
+            train=options.train,
+            can_probe=options.can_probe,
+            allow_inexact_split=options.allow_inexact_split,
+            ranks=options.ranks,
+        )
+
+    def _explain_refusal(self, workload: Workload, error: Exception) -> None:
+        """If the step runs at the user's own precision, the one asked for is at fault."""
+        if not self.options.base.strategies or isinstance(error, TraceError):
+            return
+        try:
+            self.predictor.trace(Plan(), textbook=True)
+        except Exception:
+            return
+        raise UsageError(
+            f"The step cannot run in {self.options.mixed_precision}: {first_sentence(error)} "
+            "Use mixed_precision='no' or 'auto', or run that operator outside autocast."
+        ) from error
+
+    def _measure_instead(self, workload: Workload, device: Device, cause: Exception) -> None:
+        self.assumptions.append(
+            f"The step cannot run without data, so real steps were measured and undone: {first_sentence(cause)}"
+        )
+        self.predictor = self._predictor(workload, RealStage(device))
+        try:
+            self.baseline = self.predictor.trace(self.options.base, textbook=True)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise error from None
+            self.baseline = None
+            self.assumptions.append("The plain loop ran out of memory, so its figures are those of the plan.")
+
+    @cached_property
+    def stranger_bytes(self) -> int:
+        """Of tensors that the loss reaches and the trace counts, such as a teacher model."""
+        modules, _ = self.predictor.workload.surroundings()
+        own = set(self.predictor.workload.model.modules())
+        tensors = {t for _, m in modules if m not in own for t in (*m.parameters(False), *m.buffers(False))}
+        return sum(tensor.nbytes for tensor in tensors if tensor.is_cuda)
+
+    def offer(self, name: str) -> list[Ladder] | Declined:
+        """The strategy's settings, or why it has none."""
+        if name not in self._offers:
+            self._offers[name] = self._offer(name)
+        return self._offers[name]
+
+    def _offer(self, name: str) -> list[Ladder] | Declined:
+        if name == _PRECISION and self.options.mixed_precision != "auto":
+            asked = self.options.base.strategies.get(name)
+            return [[asked]] if asked else Declined("mixed_precision is 'no'.")
+        try:
+            ladders = STRATEGIES[name].ladders(self.predictor.survey)
+        except Declined as declined:
+            return Declined(declined.reason, declined.status)  # without the frames behind it
+        return [[strategy.settings() for strategy in ladder] for ladder in ladders]
+
+    def decide(self, limits: Limits, barred: Mapping[str, str], floor: Plan | None = None) -> Decision:
+        """`floor` holds the placements that other batch shapes have made already."""
+        base = Plan({**self.options.base.strategies, **(floor or Plan()).strategies})
+        base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
+        declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
+        withheld = 0
+        for _ in range(_MOST_CORRECTIONS):
+            plan = self._search(base, replace(limits, taken=limits.taken + withheld), declined)
+            decision = self.judge(plan.using(_EXPANDABLE, {} if expands else None), limits, declined)
+            searched = self.predictor.outcome(plan)
+            if decision.fits or not self.fits(searched, limits.room - withheld):
+                break
+            # Two steps from a cold start fragment the allocator differently from the one that was searched.
+            withheld = (
+                limits.room - self._need(searched.trace, limits.room) + max(decision.need - limits.room, 0)
+            )
+            withheld += limits.room // 200
+        return decision
+
+    def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
+        def search(names: list[str]) -> tuple[Plan, bool]:
+            ladders: dict[str, list[Ladder]] = {}
+            for name in names:
+                offer = declined.get(name) or self.offer(name)
+                if isinstance(offer, Declined):
+                    declined[name] = offer
+                elif name not in base:
+                    ladders[name] = offer
+                elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
+                    ladders[name] = [offer[0][offer[0].index(base.strategies[name]) :]]
+            limit = limits.room - safety_margin(self.baseline or Trace(), self.hardware, limits.room)
+            engine = Search(
+                self.predictor, ladders, base, lambda o: self.fits(o, limits.room), limit, limits.host
+            )
+            plan = engine.run()
+            return plan, engine.fits(plan)
+
+        searched = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]
+        if not self.options.train:
+            searched = [name for name in searched if STRATEGIES[name].helps_evaluation]
+        if not self.hardware.is_cuda and self.fits(self.predictor.outcome(base), limits.room):
+            return base
+        # The free strategies need little of the survey, and are often enough.
+        plan, fits = search([name for name in searched if STRATEGIES[name].role == "free"])
+        return plan if fits else search(searched)[0]
+
+    @cached_property
+    def _can_expand(self) -> bool:
+        return not isinstance(self.offer(_EXPANDABLE), Declined)
+
+    def fits(self, outcome: Outcome, room: int, *, expandable: bool = True) -> bool:
+        if outcome.trace is None:
+            return False
+        cap = room - safety_margin(outcome.trace, self.hardware, room)
+        expandable = expandable and self._can_expand
+        return outcome.peak <= cap and runs_under(outcome.trace, self.hardware, cap, expandable=expandable)
+
+    def _need(self, trace: Trace | None, room: int, expandable: bool = True) -> int:
+        assert trace is not None
+        cap = smallest_cap(trace, self.hardware, expandable=expandable and self._can_expand)
+        return cap + safety_margin(trace, self.hardware, room)
+
+    def judge(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined] | None = None) -> Decision:
+        """Trace two whole steps under the plan, and add expandable segments if they are needed."""
+        strategies_of(plan)
+        trace = self.predictor.trace(plan)
+        cap = limits.room - safety_margin(trace, self.hardware, limits.room)
+        if self._can_expand and _EXPANDABLE not in plan:
+            # Under a cap the allocator would get by through releasing its cache, at a cost on every step.
+            roomy = replay(trace)
+            plan = plan if roomy is not None and roomy.peak_reserved <= cap else plan.using(_EXPANDABLE, {})
+        fits = runs_under(trace, self.hardware, cap, expandable=_EXPANDABLE in plan)
+        need = self._need(trace, limits.room, _EXPANDABLE in plan)
+        fits = fits and (limits.host is None or self.predictor.read(trace).host_bytes <= limits.host)
+        return Decision(
+            plan, fits, limits, trace, min(need, limits.room) if fits else need, dict(declined or {})
+        )

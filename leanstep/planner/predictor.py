@@ -1,0 +1,169 @@
+"""Trace a plan, and read its peak and its time off the trace."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep.engine import internals
+from leanstep.engine.attempt import Attempts
+from leanstep.engine.faults import PlanViolation, is_out_of_memory
+from leanstep.engine.optimizers import OptimizerTraits, State, per_element
+from leanstep.engine.placement import arrange
+from leanstep.engine.step import Step
+from leanstep.errors import TraceTooLongError
+from leanstep.memory.footprint import peak_bytes
+from leanstep.planner.imprint import recording
+from leanstep.planner.stage import Stage
+from leanstep.planner.timing import step_seconds
+from leanstep.plans import Plan
+from leanstep.strategies.base import Declined
+from leanstep.strategies.mixed_precision import MixedPrecision
+from leanstep.strategies.registry import build_step
+from leanstep.survey.survey import Survey
+from leanstep.survey.world import DryRun
+from leanstep.trace import Allocation, Operator, Release, Trace
+from leanstep.workload import Workload
+
+NEVER = 2**62
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A plan that cannot run has an `error`, and figures that no budget admits."""
+
+    peak: int = NEVER
+    seconds: float = float("inf")
+    host_bytes: int = 0
+    trace: Trace | None = None
+    error: str = ""
+
+
+class Predictor:
+    def __init__(
+        self,
+        workload: Workload,
+        stage: Stage,
+        traits: OptimizerTraits,
+        base: Plan,
+        *,
+        train: bool = True,
+        **survey: Any,
+    ) -> None:
+        self.stage, self.hardware, self.train = stage, stage.hardware, train
+        self.survey = Survey(workload, stage.hardware, self._dry_run, traits, **survey)
+        self.operators = 0  # traced so far: the measure of the search's effort
+        self.outcomes: dict[Plan, Outcome] = {}
+        self._base = base
+        self._state: dict[Tensor, State] | None = None
+
+    @property
+    def workload(self) -> Workload:
+        return self.survey.workload
+
+    @contextmanager
+    def _dry_run(self, batch: Any) -> Iterator[DryRun]:
+        step = Step(self.workload, self.stage.device, self.survey.traits)
+        if MixedPrecision.name in self._base:
+            MixedPrecision.from_settings(self._base.strategies[MixedPrecision.name]).cast(step)
+        with self.stage.scene(replace(self.workload, batch=batch)) as scene:
+            yield DryRun(step, scene.batch)
+
+    def trace(
+        self,
+        plan: Plan,
+        *,
+        steps: int = 2,
+        attribute: bool = False,
+        textbook: bool = False,
+        batch: Any = None,
+        updates: bool = True,
+    ) -> Trace:
+        """Optimizer state appears in the first update, so it takes two steps to see the peak.
+
+        A single step starts from the state that an earlier trace ended with.
+        """
+        # The user's hook may log or count, and must see only real steps.
+        workload = replace(
+            self.workload, on_gradients=None, batch=self.workload.batch if batch is None else batch
+        )
+        step = build_step(workload, plan, self.survey, self.stage.device)
+        if not updates:
+            recording(step)
+        effects = None if textbook else self.survey.step_effects
+        states, simulated = workload.optimizer.state, self.stage.source == "predicted"
+        if not (self.train and updates):
+            steps = 1
+        elif self._state is None or not simulated:
+            steps = 2
+        with (
+            self.stage.scene(workload, attribute=attribute) as scene,
+            internals.step_hooks_suspended(workload.optimizer),
+        ):
+            if steps == 1 and self.train and updates:
+                states.clear()
+                states.update({p: _like(state, p) for p, state in (self._state or {}).items()})
+            arrange(step)
+            run = step.run if effects is None else Attempts(step, effects).run
+            for _ in range(steps):
+                if self.train or not updates:
+                    run(scene.batch)
+                else:
+                    step.evaluate(scene.batch)
+            trace = scene.trace()
+            if self._state is None and simulated and self.train and updates:
+                self._state = {parameter: dict(state) for parameter, state in states.items()}
+        self.operators += sum(type(event) is Operator for event in trace.events)
+        return trace
+
+    def outcome(self, plan: Plan) -> Outcome:
+        if plan not in self.outcomes:
+            self.outcomes[plan] = self.variant(plan)
+        return self.outcomes[plan]
+
+    def variant(self, plan: Plan, *, batch: Any = None, updates: bool = True) -> Outcome:
+        """The plan on another batch, or without its update."""
+        try:
+            return self.read(self.trace(plan, steps=1, batch=batch, updates=updates))
+        except Declined as declined:
+            return Outcome(error=declined.reason)
+        except TraceTooLongError:
+            return Outcome(error="The step would be too long to trace.")
+        except PlanViolation as violation:
+            return Outcome(error=f"It would not be exact: {violation}.")
+        except Exception as error:
+            if is_out_of_memory(error):
+                return Outcome(error="It ran out of memory when measured.")
+            return Outcome(error=f"The step fails with it: {first_sentence(error)}")
+
+    def read(self, trace: Trace) -> Outcome:
+        peak = peak_bytes(trace, self.hardware, optional=False)
+        return Outcome(peak, step_seconds(trace, self.hardware), _host_peak(trace), trace)
+
+
+def first_sentence(error: BaseException) -> str:
+    text = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+    return f"{text[:200] or type(error).__name__}."
+
+
+def _like(state: State, parameter: Tensor) -> State:
+    def twin(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return torch.empty_like(value) if per_element(value, parameter) else value.clone()
+
+    return {key: twin(value) for key, value in state.items()}
+
+
+def _host_peak(trace: Trace) -> int:
+    live = peak = 0
+    for event in trace.events:
+        if type(event) is Allocation and event.on_host:
+            live += event.bytes
+            peak = max(peak, live)
+        elif type(event) is Release and event.allocation.on_host:
+            live -= event.allocation.bytes
+    return peak

@@ -1,0 +1,119 @@
+"""Where a planned step is tried out: on tensors without data, or else for real with everything put back."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import trees
+from leanstep.engine.device import Device
+from leanstep.engine.placement import move_model, move_state
+from leanstep.engine.rewind import Effects, Moment, Rewinder
+from leanstep.hardware import Hardware
+from leanstep.memory.phantoms import is_phantom, phantom_like
+from leanstep.memory.recorder import record
+from leanstep.memory.simulation import simulate
+from leanstep.memory.values import is_small
+from leanstep.report import Source
+from leanstep.snapshot import Attributes
+from leanstep.trace import Trace
+from leanstep.workload import Workload
+
+
+@dataclass(frozen=True)
+class Scene:
+    batch: Any
+    trace: Callable[[], Trace]
+
+
+class Stage:
+    source: Source = "predicted"
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.device = Device(hardware, torch.device("cpu"))
+
+    @contextmanager
+    def scene(self, workload: Workload, *, attribute: bool = False) -> Iterator[Scene]:
+        with simulate(workload, self.hardware, attribute=attribute) as simulation:
+            yield Scene(simulation.batch, simulation.trace)
+
+
+class RealStage(Stage):
+    """For steps that need values. Copies of the weights and the optimizer's state wait on the host."""
+
+    source: Source = "measured"
+
+    def __init__(self, device: Device) -> None:
+        self.hardware, self.device = device.hardware, device
+
+    @contextmanager
+    def scene(self, workload: Workload, *, attribute: bool = False) -> Iterator[Scene]:
+        where, optimizer, parameters = self.device.where, workload.optimizer, workload.parameters()
+        weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
+        states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(optimizer.state.values()))
+        saved = dict(zip(optimizer.state, copy.deepcopy(states), strict=True))
+        groups = [dict(group) for group in optimizer.param_groups]
+        with untouched(workload, where):
+            move_state(optimizer, where)
+            batch = trees.map_tensors(lambda t: t.to(where, copy=True), workload.batch)
+            try:
+                with record(
+                    where, model=workload.model, optimizer=optimizer, batch=batch, attribute=attribute
+                ) as log:
+                    yield Scene(batch, log.trace)
+            finally:
+                for parameter, weight in zip(parameters, weights, strict=True):
+                    parameter.data.copy_(weight)
+                optimizer.state.clear()
+                optimizer.state.update(saved)
+                for group, before in zip(optimizer.param_groups, groups, strict=True):
+                    group.update(before)
+                move_state(optimizer, where, but=set(parameters))
+
+
+@contextmanager
+def untouched(workload: Workload, where: torch.device, *, move: bool = True) -> Iterator[None]:
+    """Buffers, attributes, random state and gradients are afterwards as they were."""
+    parameters = workload.parameters()
+    gradients = [parameter.grad for parameter in parameters]
+    if move:
+        move_model(workload.model, parameters, where)
+    modules, others = workload.surroundings()
+    everything = Effects(frozenset(Attributes(modules, others).tensors.values()), frozenset({"any"}))
+    moment = Moment(Rewinder(modules, everything, where), others)
+    try:
+        yield
+    finally:
+        moment.restore()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = (
+                gradient if gradient is not None and gradient.device == parameter.device else None
+            )
+
+
+def outline(batch: Any) -> Any:
+    """The batch, holding no memory on the device and little on the host."""
+
+    def light(tensor: Tensor) -> Tensor:
+        if is_phantom(tensor) or (
+            tensor.layout == torch.strided and not is_small(tensor.nbytes, tensor.dtype)
+        ):
+            return phantom_like(torch.empty_like(tensor, device="meta")).requires_grad_(tensor.requires_grad)
+        return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+    return trees.map_tensors(light, batch)
+
+
+def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """For tracing only: the tensor with one axis cut short, or repeated up to a size."""
+    shape = [size if index == axis else length for index, length in enumerate(tensor.shape)]
+    meta = torch.empty(shape, dtype=tensor.dtype, device="meta")
+    if is_phantom(tensor) or not is_small(meta.nbytes, meta.dtype):
+        return phantom_like(meta).requires_grad_(tensor.requires_grad)
+    repeated = tensor.detach().cpu().index_select(axis, torch.arange(size) % tensor.size(axis))
+    return repeated.requires_grad_(tensor.requires_grad)

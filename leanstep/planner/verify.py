@@ -1,0 +1,248 @@
+"""Compare a plan's gradients and buffers with the plain step's, on a few rows of a real batch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanstep import trees
+from leanstep.engine.cutting import Cut
+from leanstep.engine.device import Device
+from leanstep.engine.faults import PlanViolation, is_out_of_memory
+from leanstep.engine.placement import arrange
+from leanstep.planner.imprint import Imprint, imprint_of
+from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.predictor import first_sentence
+from leanstep.plans import Plan
+from leanstep.report import Verification
+from leanstep.strategies.accumulation import GradientAccumulation, usable_cut
+from leanstep.strategies.mixed_precision import MixedPrecision
+from leanstep.strategies.registry import STRATEGIES, build_step
+from leanstep.survey.cuts import guess_axes
+
+_CUT, _PRECISION = GradientAccumulation.name, MixedPrecision.name
+_SHORT_AXIS = 128
+_QUICK_SECONDS = 2.0
+# Relative differences. Reordered sums give about 1e-6; the subtlest wrong cut known gives 3e-4.
+_STRICT, _WITH_TRACE, _LOW_PRECISION = 1e-4, 1e-3, 5e-2
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A strategy that changed the result. If `blocks` is given, only those are to blame."""
+
+    strategy: str
+    reason: str
+    blocks: tuple[str, ...] = ()
+
+
+def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> Verification | Fault:
+    plan = decision.plan
+    if not any(STRATEGIES[name].touches_gradients for name in plan.strategies):
+        if all(STRATEGIES[name].role == "fixed" for name in plan.strategies):
+            return Verification("verified", "The plan is the plain step.", 0.0)
+        detail = "Gradients come from the plain step. The update was compared on trial tensors."
+        return Verification("verified", detail, planner.predictor.survey.traits.difference)
+    obstacle = "no sample of the batch fits the budget in a plain step"
+    try:
+        for check in _checks(planner, decision, batch, device):
+            try:
+                if (result := check.run()) is not None:
+                    return result
+                obstacle = "the plain step's gradients on the sample are zero or not finite"
+            except _ReferenceFailed as failure:
+                obstacle = str(failure)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                obstacle = "the comparison ran out of memory"
+    finally:
+        for parameter in planner.predictor.workload.parameters():
+            parameter.grad = None
+    cut = usable_cut(planner.predictor.survey) if _CUT in plan else None
+    if cut is not None and cut.doubt and not cut.inexact:
+        return Fault(_CUT, f"Nothing shows that a cut is exact: {cut.doubt}, and {obstacle}.")
+    return Verification("unverified", f"{obstacle[0].upper()}{obstacle[1:]}.")
+
+
+class _ReferenceFailed(Exception):
+    pass
+
+
+def _checks(planner: Planner, decision: Decision, batch: Any, device: Device) -> Iterator["_Check"]:
+    """Samples to try: first those whose plain step fits the device, then one for the host."""
+    predictor, plan = planner.predictor, decision.plan
+    plain = Plan({name: s for name, s in plan.strategies.items() if not STRATEGIES[name].touches_gradients})
+    slow, oversized = [], []
+    for sample, words in _samples(planner, plan, batch):
+        outcome = predictor.variant(plain, batch=sample, updates=False)
+        check = _Check(planner, plan, plain, sample, words, device, device)
+        if predictor.stage.source == "measured" and not outcome.error:
+            yield check
+        elif planner.fits(outcome, decision.limits.room):
+            if outcome.seconds < _QUICK_SECONDS:
+                yield check
+            else:
+                slow.append((outcome.seconds, check))
+        elif not outcome.error:
+            oversized.append((outcome.seconds, check))
+    yield from (check for _, check in sorted(slow, key=lambda pair: pair[0])[:1])
+    if device.is_real_cuda and oversized:
+        host = Device(replace(device.hardware, kind="cpu"), torch.device("cpu"))
+        yield replace(min(oversized, key=lambda pair: pair[0])[1], reference_device=host)
+
+
+def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, str]]:
+    survey = planner.predictor.survey
+    cut = survey.cut if isinstance(survey.cut, Cut) else survey.cut.guess
+    if cut is not None and cut.splitter is not None:
+        pieces = plan.strategies.get(_CUT, {}).get("pieces", 1)
+        for count in dict.fromkeys((max(1, pieces // 2), pieces, 2 * pieces)):
+            sample = cut.split(batch, count)[0] if count > 1 else batch
+            if _CUT not in plan or len(cut.split(sample, 2)) > 1:
+                yield sample, "a piece from split_batch"
+        return
+    axes = cut.axes if cut is not None else next(guess_axes(batch), {})
+    cut = Cut(axes)
+    rows = cut.rows(batch)
+    for size in dict.fromkeys(min(size, rows) for size in (5, 3, 2, 16, rows)):
+        # Spread over the batch, whose rows may be sorted.
+        sample = cut.take(batch, [i * (rows - 1) // max(1, size - 1) for i in range(size)]) if axes else batch
+        words = f"{size} rows" if 1 < size < rows else "the whole batch"
+        yield sample, words
+        if (short := _shortened(sample, cut)) is not None:
+            yield short, f"{words}, cut to {_SHORT_AXIS} positions"
+
+
+def _shortened(batch: Any, cut: Cut) -> Any:
+    """The batch with its longest axis cut short, which for a sequence is still a valid input."""
+    tensors = {p: t for p, t in trees.leaves(batch).items() if isinstance(t, Tensor)}
+    longest = max((size for tensor in tensors.values() for size in tensor.shape), default=0)
+
+    def short(path: trees.Path, leaf: Any) -> Any:
+        if path not in tensors or leaf.layout != torch.strided:
+            return leaf
+        keep = [size != longest or cut.axes.get(path) == axis for axis, size in enumerate(leaf.shape)]
+        return leaf[tuple(slice(None if whole else _SHORT_AXIS) for whole in keep)].contiguous()
+
+    return trees.map_leaves(short, batch) if longest > _SHORT_AXIS else None
+
+
+@dataclass(frozen=True)
+class _Check:
+    planner: Planner
+    plan: Plan
+    plain: Plan
+    sample: Any
+    words: str
+    device: Device
+    reference_device: Device
+
+    def run(self) -> Verification | Fault | None:
+        """None if the sample proves nothing."""
+        exact = self.plan.using(_PRECISION, None) if self._runs_without_autocast() else self.plan
+        plain = self.plain.using(_PRECISION, exact.strategies.get(_PRECISION))
+        on_host, survey = self.reference_device is not self.device, self.planner.predictor.survey
+        half = _PRECISION in exact or survey.seen.has_own_autocast
+        half |= any(p.element_size() < 4 for p in survey.workload.parameters())
+        tolerance = _LOW_PRECISION if half or on_host else _WITH_TRACE
+        differences = []
+        whole = exact.using(_CUT, None)
+        if whole != plain:
+            # With the same random draws, and twice: a recomputation must leave nothing behind.
+            reference = self._reference(plain, random=not on_host, passes=2)
+            if not reference.is_informative:
+                return None
+            difference, what = self._compare(reference, whole, random=not on_host, passes=2)
+            if not difference <= tolerance:
+                return self._blame(reference, whole, plain, tolerance, what, random=not on_host)
+            differences.append(difference)
+        lowered = None
+        if _CUT in exact or exact != self.plan:
+            reference = self._reference(plain, random=False)
+            if not reference.is_informative:
+                return None
+            if _CUT in exact:
+                cut = usable_cut(survey)
+                difference, what = self._compare(reference, exact, random=False)
+                if cut.inexact:
+                    return Verification(
+                        "unverified", f"The cut is inexact, as you allowed: {what}.", difference
+                    )
+                if cut.doubt and (half or on_host):
+                    raise _ReferenceFailed("rounding here is too coarse for the probe")
+                if not difference <= (_STRICT if cut.doubt else tolerance):
+                    return Fault(_CUT, f"Cutting the batch would change the result: on {self.words}, {what}.")
+                differences.append(difference)
+            if exact != self.plan:
+                lowered = self._compare(reference, self.plan, random=False)[0]
+        where = ", run on the host" if on_host else ""
+        detail = f"Gradients and buffers were compared with the plain step's on {self.words}{where}."
+        return Verification(
+            "verified", detail, max(differences, default=0.0), lowered if lowered != float("inf") else None
+        )
+
+    def _runs_without_autocast(self) -> bool:
+        predictor = self.planner.predictor
+        return _PRECISION not in self.planner.options.base or not predictor.outcome(Plan()).error
+
+    def _imprint(self, plan: Plan, device: Device, random: bool, passes: int) -> Imprint:
+        survey = self.planner.predictor.survey
+        if _CUT in plan:
+            plan = plan.using(_CUT, self._pieces(plan))
+        step = build_step(survey.workload, plan, survey, device)
+        step.expandable_segments = "expandable_segments" in self.plan
+        arrange(step)
+        return imprint_of(step, self.sample, random=random, passes=passes)
+
+    def _pieces(self, plan: Plan) -> dict[str, int]:
+        """Unequal pieces, no larger than the plan's."""
+        cut, largest = (
+            usable_cut(self.planner.predictor.survey),
+            plan.strategies[_CUT].get("micro_batch_size"),
+        )
+        if cut.splitter is not None or largest is None:
+            return {"pieces": 2}
+        return {"micro_batch_size": min(largest, (cut.rows(self.sample) + 1) // 2)}
+
+    def _reference(self, plain: Plan, *, random: bool, passes: int = 1) -> Imprint:
+        if self.reference_device is not self.device:
+            plain = Plan({name: s for name, s in plain.strategies.items() if name == _PRECISION})
+        try:
+            return self._imprint(plain, self.reference_device, random, passes)
+        except Exception as error:
+            message = f"the plain step failed on {self.words}: {first_sentence(error).rstrip('.')}"
+        raise _ReferenceFailed(message)
+
+    def _compare(self, reference: Imprint, plan: Plan, *, random: bool, passes: int = 1) -> tuple[float, str]:
+        try:
+            return reference.difference(self._imprint(plan, self.device, random, passes))
+        except PlanViolation as violation:
+            return float("inf"), str(violation)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return float("inf"), f"the step fails ({first_sentence(error).rstrip('.')})"
+
+    def _blame(
+        self, reference: Imprint, plan: Plan, plain: Plan, tolerance: float, what: str, *, random: bool
+    ) -> Fault:
+        def fails(name: str, settings: dict[str, Any]) -> bool:
+            difference, _ = self._compare(reference, plain.using(name, settings), random=random, passes=2)
+            return not difference <= tolerance
+
+        def guilty_blocks(strategy: Any) -> list[str]:
+            halves = [half for half in strategy.halves() if fails(strategy.name, half.settings())]
+            return [b for half in halves for b in guilty_blocks(half)] or list(
+                getattr(strategy, "blocks", None) or ()
+            )
+
+        suspects = [name for name in STRATEGIES if name in plan and name not in plain]
+        name = suspects[-1]
+        if len(suspects) > 1:
+            name = next((name for name in suspects if fails(name, plan.strategies[name])), name)
+        strategy = STRATEGIES[name].from_settings(plan.strategies[name])
+        blocks = guilty_blocks(strategy) if name != "activation_offload" else []
+        return Fault(name, f"It changed the result: on {self.words}, {what}.", tuple(blocks))

@@ -1,0 +1,148 @@
+"""Chooses and verifies a plan for a real batch, remembering what earlier batches taught."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from leanstep.engine.device import Device
+from leanstep.errors import UsageError
+from leanstep.planner.budget import Limits, free_bytes
+from leanstep.planner.measure import bytes_on, held_tensors
+from leanstep.planner.planner import Decision, Options, Planner
+from leanstep.planner.verify import Fault, verify
+from leanstep.plans import Plan
+from leanstep.report import Verification
+from leanstep.strategies.base import Declined
+from leanstep.strategies.registry import STRATEGIES
+from leanstep.units import MIB
+from leanstep.workload import Workload
+
+_BLAS_WORKSPACES = 66 * MIB  # a trace counts them, and the allocator may hold them already
+_MOST_BLOCK_FAULTS = 3
+
+
+class Chooser:
+    def __init__(
+        self,
+        workload: Workload,
+        device: Device,
+        limits: Limits,
+        options: Options,
+        given: Plan | None,
+        verifies: bool,
+    ) -> None:
+        self.workload, self.device, self.limits, self.options = workload, device, limits, options
+        self.given = given  # the user's plan, for as long as it serves
+        self.ceiling: int | None = None  # set when a prediction has proved too low
+        self.floor = Plan()  # where state has been placed, which later plans keep
+        self.verification = Verification("unverified", "You turned verification off.")
+        self.needs_values = False  # the step cannot be traced without data
+        self._verifies = verifies
+        self._barred: dict[str, str] = {}
+        self._barred_blocks: dict[str, str] = {}
+        self._block_faults = 0
+        self._verified: set[Any] = set()
+        self._traced_strangers = 0
+
+    def bar(self, strategy: str, reason: str) -> None:
+        self._barred[strategy] = reason
+        self.floor = self.floor.using(strategy, None)
+        self.given = None
+
+    def distrust(self) -> None:
+        self._verified.clear()
+
+    def limits_now(self, batch: Any = None) -> Limits:
+        """The budget, less what other processes and this one's other tensors hold."""
+        if not self.device.is_real_cuda:
+            return self.limits
+        where = self.device.where
+        ours = bytes_on(held_tensors(self.workload, batch), "cuda") + self._traced_strangers
+        room = min(self.limits.budget, free_bytes(self.device.hardware, where))
+        room -= max(0, torch.cuda.memory_allocated(where) - ours - _BLAS_WORKSPACES)
+        return replace(self.limits, taken=self.limits.budget - room)
+
+    def choose(self, batch: Any, planned_for: Any, *, train: bool, first: bool) -> tuple[Planner, Decision]:
+        """`planned_for` is the batch, or a larger stand-in for it."""
+        while True:
+            planner = self._planner(planned_for, self.options, train)
+            decision = self._decide(planner, batch, train, first)
+            if not decision.fits or not self._verifies or self._is_verified(decision.plan, train):
+                break
+            result = verify(planner, decision, batch, self.device)
+            if isinstance(result, Verification):
+                self.verification = result if train else self.verification
+                self._verified |= _parts(decision.plan, train)
+                break
+            self._learn(result, decision.plan)
+        if decision.fits:
+            placed = {
+                name: s for name, s in decision.plan.strategies.items() if STRATEGIES[name].places_state
+            }
+            self.floor = Plan({**self.floor.strategies, **placed})
+        return planner, decision
+
+    def _planner(self, batch: Any, options: Options, train: bool) -> Planner:
+        workload = replace(self.workload, batch=batch)
+        planner = Planner(workload, self.device.hardware, replace(options, train=train), self.device)
+        planner.predictor.survey.barred_blocks.update(self._barred_blocks)
+        self.needs_values = planner.predictor.stage.source == "measured"
+        self._traced_strangers = planner.stranger_bytes
+        return planner
+
+    def _decide(self, planner: Planner, batch: Any, train: bool, first: bool) -> Decision:
+        limits = self.limits_now(batch)
+        if self.given is not None and train:
+            try:
+                decision = planner.judge(
+                    Plan({**planner.options.base.strategies, **self.given.strategies}), limits
+                )
+            except Declined as declined:
+                if first:
+                    raise UsageError(
+                        f"The plan's {declined.strategy} cannot be used. {declined.reason} "
+                        "Take it out of the plan, or pass no plan."
+                    ) from None
+            else:
+                if decision.fits or first:
+                    return decision
+        if self.ceiling is None or self.ceiling >= limits.room:
+            return planner.decide(limits, self._barred, self.floor)
+        tighter = replace(limits, taken=limits.budget - self.ceiling)
+        # The ceiling is only a guess, so it is no reason to lower the precision, or to give up.
+        keeps = (
+            {"mixed_precision": "Lower precision is not needed."}
+            if self._fits_unlowered(planner, limits)
+            else {}
+        )
+        decision = planner.decide(tighter, self._barred | keeps, self.floor)
+        return decision if decision.fits else planner.judge(decision.plan, limits, decision.declined)
+
+    def _fits_unlowered(self, planner: Planner, limits: Limits) -> bool:
+        auto = planner.options.mixed_precision == "auto"
+        return auto and planner.fits(planner.predictor.outcome(self.floor), limits.room)
+
+    def _is_verified(self, plan: Plan, train: bool) -> bool:
+        if train:
+            return _parts(plan, train) <= self._verified
+        # Evaluation has no gradients to get wrong, and only a cut can change its loss.
+        return "gradient_accumulation" not in plan or _parts(plan, train) <= self._verified
+
+    def _learn(self, fault: Fault, plan: Plan) -> None:
+        if self.given is not None and fault.strategy in self.given:
+            raise UsageError(
+                f"The plan's {fault.strategy} failed verification. {fault.reason} "
+                "Take it out of the plan, or pass no plan."
+            )
+        self._block_faults += bool(fault.blocks)
+        if fault.blocks and self._block_faults <= _MOST_BLOCK_FAULTS:
+            self._barred_blocks |= dict.fromkeys(fault.blocks, "gave other gradients when it was run again")
+        else:
+            self.bar(fault.strategy, fault.reason)
+
+
+def _parts(plan: Plan, train: bool) -> set[Any]:
+    """What a verification vouches for: each strategy, and each block that it wraps."""
+    blocks = {(name, b) for name, settings in plan.strategies.items() for b in settings.get("blocks", ())}
+    return {(train, part) for part in ("the step", *plan.strategies, *blocks)}

@@ -1,0 +1,57 @@
+"""What is kept of a decision, so that its report is made only if someone asks for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from leanstep.api import full_report
+from leanstep.planner.measure import highest
+from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.stage import outline
+from leanstep.report import Footprint, Report, Verification
+from leanstep.units import format_size
+
+_AGREEMENT = 0.05
+
+
+class Record:
+    def __init__(self, planner: Planner, decision: Decision, verification: Verification, volume: int) -> None:
+        self.decision, self.volume = decision, volume
+        self.measured: list[Footprint] = []
+        self._planner, self._verification = planner, verification
+        self._report: Report | None = None
+        survey = planner.predictor.survey
+        if planner.predictor.stage.source == "predicted":
+            survey.workload = replace(survey.workload, batch=outline(survey.workload.batch))
+        self._modes = [(module, module.training) for module in survey.workload.model.modules()]
+        self._trainable = [(p, p.requires_grad) for p in survey.workload.parameters()]
+
+    def report(self) -> Report:
+        if self._report is None:
+            with self._as_planned():
+                self._report = full_report(self._planner, self.decision)
+        report = replace(self._report, verification=self._verification if self.decision.fits else None)
+        if self.measured:
+            report.measured = highest(self.measured)
+            gap = report.measured.peak_allocated_bytes - report.chosen.peak_allocated_bytes
+            if gap > _AGREEMENT * report.chosen.peak_allocated_bytes:
+                note = f"The real steps held {format_size(gap)} more than the trace: other tensors, or kernels' scratch."
+                report.assumptions = [*report.assumptions, note]
+        return report
+
+    @contextmanager
+    def _as_planned(self) -> Iterator[None]:
+        """The user may have called eval() or frozen layers since."""
+
+        def apply(modes: list, trainable: list) -> None:  # type: ignore[type-arg]
+            for module, training in modes:
+                module.training = training
+            for parameter, flag in trainable:
+                parameter.requires_grad_(flag)
+
+        now = [(m, m.training) for m, _ in self._modes], [(p, p.requires_grad) for p, _ in self._trainable]
+        apply(self._modes, self._trainable)
+        try:
+            yield
+        finally:
+            apply(*now)

@@ -1,0 +1,213 @@
+"""Runs batches within the limits, and retries one under a tighter plan when memory runs out."""
+
+import gc
+import logging
+from collections import Counter
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from leanstep.engine.attempt import Attempts
+from leanstep.engine.faults import PlanViolation, is_out_of_memory
+from leanstep.engine.placement import arrange, capped
+from leanstep.engine.scaling import LossScaler
+from leanstep.engine.step import Step, StepResult
+from leanstep.errors import DoesNotFitError
+from leanstep.planner.explain import summary
+from leanstep.planner.measure import metered
+from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.stage import outline
+from leanstep.plans import Plan
+from leanstep.strategies.registry import build_step
+from leanstep.training.chooser import Chooser
+from leanstep.training.record import Record
+from leanstep.training.routes import Route, Routes, Shape
+from leanstep.units import format_size
+
+logger = logging.getLogger("leanstep")
+_MOST_ATTEMPTS = 8
+_MOST_FAILURES_OF_ONE_PLAN = 3
+_TIGHTER = 0.85  # of what a plan that ran out of memory was predicted to need
+_MEASURED_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Holds words only: an exception would keep the failed step's tensors alive."""
+
+    strategy: str = ""  # the one whose assumption broke; empty if memory ran out
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.strategy} would not be exact here ({self.reason})" if self.strategy else "out of memory"
+        )
+
+
+class Runner:
+    def __init__(self, chooser: Chooser) -> None:
+        self.chooser, self.workload, self.device = chooser, chooser.workload, chooser.device
+        self.scaler = LossScaler()
+        self.record: Record | None = None  # of the plan for the largest training batch
+        self._routes = Routes()
+        self._arranged: Step | None = None
+        self._violations: set[str] = set()
+        self._parameters: list[torch.Tensor] = []
+        self._optimized = -1
+        self._record_is_current = False
+
+    def fix_precision(self, precision: str) -> None:
+        self.chooser.options = replace(self.chooser.options, mixed_precision=precision)
+
+    def forget_plans(self) -> None:
+        self._routes.clear()
+        self._arranged, self._record_is_current = None, False
+
+    def forget_placement(self) -> None:
+        self._arranged = None
+
+    def run(self, batch: Any, *, train: bool = True) -> StepResult:
+        shape, failure = Shape.of(batch, self._context(train)), None
+        failed: Counter[Plan] = Counter()
+        with capped(self.device.where, self.chooser.limits.budget):
+            for _ in range(_MOST_ATTEMPTS):
+                route = self._routes.find(shape) or self._plan(batch, shape, train, headroom=failure is None)
+                if failed[route.plan] >= _MOST_FAILURES_OF_ONE_PLAN:
+                    break
+                if failure is not None:
+                    logger.warning("leanstep: %s; retrying the batch with: %s", failure, summary(route.plan))
+                result = self._attempt(route, batch, train)
+                if isinstance(result, StepResult):
+                    return result
+                failure = result
+                failed[route.plan] += 1
+                self._recover(route, failure, batch)
+        raise self._refusal(route.record, f"The step still fails under the tightest plan: {failure}.")
+
+    def _context(self, train: bool) -> Any:
+        """What a plan depends on besides the batch."""
+        optimized = sum(len(group["params"]) for group in self.workload.optimizer.param_groups)
+        if optimized != self._optimized:
+            self._parameters, self._optimized = self.workload.parameters(), optimized
+        return (
+            train,
+            self.workload.model.training,
+            optimized,
+            bytes(p.requires_grad for p in self._parameters),
+        )
+
+    def _attempt(self, route: Route, batch: Any, train: bool) -> StepResult | Failure:
+        step, measured = route.attempts.step, route.record.measured
+        measures = train and route.runs < _MEASURED_STEPS
+        try:
+            if self._arranged is not step:
+                self._arranged = None
+                arrange(step)
+                self._arranged = step
+            with metered(self.workload, batch, self.device.where, measured) if measures else nullcontext():
+                result = route.attempts.run(batch, train=train)
+        except PlanViolation as violation:
+            return Failure(violation.strategy, str(violation))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return Failure()
+        route.runs += 1
+        if train and self.chooser.options.mixed_precision == "auto":
+            self.fix_precision(route.plan.strategies.get("mixed_precision", {}).get("dtype", "no"))
+        if measures and measured:
+            self._check_prediction(route, measured[-1].peak_allocated_bytes)
+        return result
+
+    def _check_prediction(self, route: Route, peak: int) -> None:
+        """On CUDA the cap enforces the budget. On the CPU only this does."""
+        chooser, need = self.chooser, route.record.decision.need
+        if self.device.is_real_cuda or peak <= chooser.limits.budget:
+            return
+        ceiling = int(need * chooser.limits.budget / peak * 0.98)
+        if chooser.ceiling is None or ceiling < 0.97 * chooser.ceiling:
+            words = format_size(peak), format_size(need)
+            logger.warning("leanstep: the step took %s where %s was predicted; planning again", *words)
+            chooser.ceiling, chooser.given = ceiling, None
+            self.forget_plans()
+
+    def _recover(self, route: Route, failure: Failure, batch: Any) -> None:
+        chooser = self.chooser
+        self.forget_plans()
+        if failure.strategy:
+            # A fresh trace of this batch may see what changed. If that was not enough, the strategy goes.
+            if failure.strategy in self._violations:
+                chooser.bar(failure.strategy, f"It would not be exact: {failure.reason}.")
+            self._violations.add(failure.strategy)
+            chooser.distrust()
+            return
+        gc.collect()
+        if self.device.is_real_cuda:
+            torch.cuda.empty_cache()
+        chooser.given, need = None, route.record.decision.need
+        if chooser.limits_now(batch).room >= need:  # nothing took the memory, so the prediction was low
+            chooser.ceiling = int(min(need, chooser.ceiling or need) * _TIGHTER)
+
+    def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> Route:
+        self._arranged = None  # verification may move things
+        first, chosen = self.record is None, None
+        if headroom and not self.chooser.needs_values:
+            stretched = self._routes.stretched(outline(batch), shape)
+            if stretched is not None:
+                with suppress(Exception):  # the model may not take that size, and need not
+                    chosen = self.chooser.choose(batch, stretched, train=train, first=first)
+            if chosen is not None and chosen[1].fits:
+                shape = Shape.of(stretched, shape.kind[0])
+            else:
+                chosen = None
+        planner, decision = chosen or self.chooser.choose(batch, batch, train=train, first=first)
+        record = Record(planner, decision, self.chooser.verification, shape.volume)
+        largest = self.record is None or not self._record_is_current or record.volume >= self.record.volume
+        if train and (largest or not decision.fits):
+            self.record, self._record_is_current = record, decision.fits
+        if not decision.fits:
+            raise self._refusal(record)
+        self._announce(decision)
+        route = Route(shape, decision.plan, record, self._attempts(planner, decision))
+        self._routes.add(route)
+        return route
+
+    def _announce(self, decision: Decision) -> None:
+        lowered = decision.plan.strategies.get("mixed_precision")
+        if lowered and self.chooser.options.mixed_precision == "auto":
+            logger.warning(
+                "leanstep: the step does not fit as it is, so it runs in %s. "
+                "Pass mixed_precision='no' to keep your precision.",
+                lowered["dtype"],
+            )
+
+    def _attempts(self, planner: Planner, decision: Decision) -> Attempts:
+        survey = planner.predictor.survey
+        step = build_step(self.workload, decision.plan, survey, self.device)
+        if step.scaler is not None:
+            step.scaler = self.scaler
+        return Attempts(step, survey.step_effects)
+
+    def _refusal(self, record: Record, cause: str = "") -> DoesNotFitError:
+        report = replace(record.report(), fits=False)
+        peak, budget = format_size(report.chosen.peak_allocated_bytes), format_size(report.budget_bytes)
+        holders = ", ".join(
+            f"{name.replace('_', ' ')} {format_size(size)}"
+            for name, size in list(report.chosen.by_category.items())[:3]
+        )
+        whose = "Your plan" if record.decision.plan == self.chooser.given else "The smallest plan"
+        if not cause and not report.shortfall_bytes:
+            cause = (
+                f"{whose} needs {format_size(report.chosen.host_bytes)} of host memory, more than there is."
+            )
+        cause = (
+            cause
+            or f"{whose} peaks at {peak} ({holders}), and is {format_size(report.shortfall_bytes)} short."
+        )
+        return DoesNotFitError(
+            f"The step does not fit in {budget}. {cause} No weight has changed. "
+            "Raise the budget, or print(error.report) to see what holds the memory.",
+            report,
+        )
