@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import nn
 
-from leanstep.snapshot import RandomState, torch_generators
+from leanstep.snapshot import RandomState, torch_generators, within_reach
 
 Generators = Mapping[str, Any]
 _KINDS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
@@ -27,6 +27,17 @@ def module_generators(model: nn.Module) -> dict[str, Any]:
         for path, module in model.named_modules()
         for key in sorted(vars(module).keys() - _PLUMBING)
         for name, generator in held_generators(vars(module)[key], f"model.{path}.{key}")
+    }
+
+
+def reached_generators(model: nn.Module, loss_fn: Any) -> dict[str, Any]:
+    """Those that the loss or a module's forward finds by a global name or in a closure."""
+    functions = {type(module).__qualname__: type(module).forward for module in model.modules()}
+    return {
+        name: generator
+        for owner, function in (functions | {"loss_fn": loss_fn}).items()
+        for number, item in enumerate(item for item in within_reach(function) if isinstance(item, _KINDS))
+        for name, generator in held_generators(item, f"{owner}.{number}")
     }
 
 

@@ -31,6 +31,7 @@ def save_state(
     scheduler: Any,
     device: torch.device,
     extra: Mapping[str, Any],
+    loss_fn: Any = None,
 ) -> None:
     """`extra` may hold numbers, text, containers, tensors and NumPy arrays."""
     if device.type == "cuda":
@@ -43,7 +44,7 @@ def save_state(
         "optimizer": _outline(model, optimizer),
         "scheduler_type": _type_name(scheduler),
         "scheduler": None if scheduler is None else scheduler.state_dict(),
-        "random": randomness.capture(_generators(model, device)),
+        "random": randomness.capture(_generators(model, loss_fn, device)),
         "extra": dict(extra),
     }
     writers = {
@@ -61,6 +62,7 @@ def load_state(
     optimizer: Optimizer,
     scheduler: Any,
     device: torch.device,
+    loss_fn: Any = None,
 ) -> dict[str, Any]:
     """Returns `extra`. Weights are filled in where they are, and optimizer state is left on the CPU."""
     with read_state(Path(directory)) as files:
@@ -90,12 +92,13 @@ def load_state(
             for parameter, value in zip(loose, training["loose_parameters"], strict=True):
                 parameter.copy_(value)
         _load_optimizer(optimizer, files[OPTIMIZER])
-    randomness.restore(_generators(model, device), training["random"])
+    randomness.restore(_generators(model, loss_fn, device), training["random"])
     return training["extra"]
 
 
-def _generators(model: nn.Module, device: torch.device) -> dict[str, Any]:
-    return randomness.global_generators(device) | randomness.module_generators(model)
+def _generators(model: nn.Module, loss_fn: Any, device: torch.device) -> dict[str, Any]:
+    own = randomness.module_generators(model) | randomness.reached_generators(model, loss_fn)
+    return randomness.global_generators(device) | own
 
 
 def _type_name(thing: Any) -> str | None:

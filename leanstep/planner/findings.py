@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from leanstep.plans import Plan
 from leanstep.report import Finding, Report
 from leanstep.trace import Allocation, Release, Trace
 from leanstep.units import MIB, format_size
@@ -188,7 +189,7 @@ def _large_tensor_remedy(evidence: _Evidence, largest: Allocation, copies: list[
         )
     if any("log_softmax" in a.op or "nll_loss" in a.op for a in copies):
         return evidence.handled_by("sliced_loss", "gradient_accumulation") + (
-            "These are the logits and their gradients. The last layer and the loss can run a slice of "
+            "The logits need not exist all at once: the last layer and the loss can run on a slice of "
             "positions at a time, or only on those that have a label."
         )
     if len(largest.shape) >= 2 and largest.shape[-1] == largest.shape[-2] and "mm" in largest.op:
@@ -248,21 +249,22 @@ def _batch_will_not_help(evidence: _Evidence) -> Finding | None:
     room = report.budget_bytes - report.margin_bytes
     if evidence.peak <= room:
         return None
-    if (scaling := report.batch) is None:
-        floor = (
-            sum(map(evidence.lasting, ("parameters", "buffers", "optimizer_state"))) + evidence.gradient_bytes
-        )
-        facts = f"Weights, gradients and optimizer state take {format_size(floor)} at any batch size"
-    elif scaling.batch_size == 1:
-        floor, facts = evidence.peak, f"The batch is one row already, and needs {format_size(evidence.peak)}"
-    else:
-        floor = scaling.fixed_bytes + scaling.bytes_per_row
+    scaling = report.batch
+    floor = sum(map(evidence.lasting, ("parameters", "buffers", "optimizer_state"))) + evidence.gradient_bytes
+    if scaling is not None and scaling.largest_plain != 0:
+        return None
+    if scaling is not None and scaling.batch_size == 1:
+        facts = f"The batch is one row already, and needs {format_size(evidence.peak)}"
+    elif scaling is not None and scaling.fixed_bytes > room:
+        fixed = scaling.fixed_bytes
         facts = (
-            f"{format_size(scaling.fixed_bytes)}, {evidence.share(scaling.fixed_bytes)} of the peak, "
-            "does not "
-            f"depend on the batch size. One row would still need {format_size(floor)}"
+            f"{format_size(fixed)}, {evidence.share(fixed)} of the peak, does not depend on the batch size"
         )
-    if floor <= room:
+    elif floor > room:
+        facts = f"Weights, gradients and optimizer state take {format_size(floor)} at any batch size"
+    elif scaling is not None:
+        facts = "Traced with a single row, the plain loop is still too large"
+    else:
         return None
     return Finding(
         "batch_will_not_help",
@@ -324,7 +326,7 @@ def _fragmentation(evidence: _Evidence) -> Finding | None:
     gap = reserved - evidence.peak
     if report.device_kind != "cuda" or gap < 32 * MIB or not evidence.peak <= room < reserved:
         return None
-    if not any(row.status == "chosen" and row.in_total for row in report.strategies) and report.fits:
+    if report.fits and not Plan.load(report.plan).strategies:
         return None  # the allocator gives back enough under the cap
     return Finding(
         "fragmentation",

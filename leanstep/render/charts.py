@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 
 from leanstep.render import words
+from leanstep.render.timeline import balanced
 from leanstep.report import Candidate, Footprint, Report
 from leanstep.units import format_seconds, format_size
 
@@ -65,7 +66,7 @@ def timelines(report: Report) -> list[Chart]:
 
 
 def _stack(chart: Chart, footprint: Footprint) -> Chart:
-    points = footprint.timeline
+    points = balanced(footprint.timeline)
     edges = [chart.x(index / len(points)) for index in range(len(points) + 1)]
 
     def outline(heights: list[int]) -> list[str]:
@@ -137,9 +138,11 @@ def module_tree(footprints: list[Footprint]) -> ModuleNode:
 
 
 def _tidy(node: ModuleNode) -> None:
-    """Largest first, and a module that only passes on to one child shares its line."""
+    """Largest first, but lists in order. A module that only passes on to one child shares its line."""
     for child in node.children.values():
         while len(child.children) == 1 and (only := next(iter(child.children.values()))).sizes == child.sizes:
             child.name, child.children = f"{child.name}.{only.name}", only.children
         _tidy(child)
-    node.children = dict(sorted(node.children.items(), key=lambda item: -item[1].sizes[0]))
+    numbered = all(name.isdecimal() for name in node.children)
+    order = sorted(node.children, key=lambda name: int(name) if numbered else -node.children[name].sizes[0])
+    node.children = {name: node.children[name] for name in order}

@@ -1,5 +1,8 @@
 """A report as terminal text."""
 
+import itertools
+from collections import Counter
+
 from leanstep.render import words
 from leanstep.render.page import Cell, Drawing, Page
 from leanstep.render.timeline import draw_timelines
@@ -8,6 +11,7 @@ from leanstep.units import format_size
 
 TENSORS_SHOWN = 5
 _STATUS_STYLES = {"chosen": "green", "rejected": "yellow"}
+_REMARKS = {"chosen": "Each adds to those above it."}
 
 
 def renderable(report: Report) -> Drawing:
@@ -40,7 +44,7 @@ def _draw_report(page: Page, report: Report) -> None:
     _draw_bench(page, report)
     draw_list(page, "Assumptions", report.assumptions)
     if report.snippet:
-        page.heading("To train with this plan" if report.fits else "To use leanstep in your script")
+        page.heading("To train with this plan")
         page.line()
         for line in report.snippet.strip("\n").expandtabs(4).splitlines():
             page.line(line)
@@ -68,8 +72,8 @@ def draw_categories(page: Page, columns: list[tuple[str, Footprint]], *, reserve
     rows.append(row("total", [format_size(f.peak_allocated_bytes) for f in footprints], "bold"))
     if reserved:
         rows.append(row("reserved by torch", [format_size(f.peak_reserved_bytes) for f in footprints]))
-    if any(f.host_bytes for f in footprints):
-        rows.append(row("on the host", [words.size_or_dash(f.host_bytes or None) for f in footprints]))
+    if any(map(words.host_bytes, footprints)):
+        rows.append(row("on the host", [words.size_or_dash(words.host_bytes(f)) for f in footprints]))
     if any(f.peak_phase for f in footprints):
         rows.append(row("reached in", [words.phase_name(f.peak_phase) or "-" for f in footprints], "dim"))
     page.table(rows, "<" + "><" * len(columns))
@@ -81,31 +85,35 @@ def _draw_strategies(page: Page, report: Report) -> None:
         return
     sources = words.sources_of(rows)
     page.heading("Strategies", sources and f"{sources} peak and step time, before and after")
-    names = page.aligned(
-        [[(r.name, "bold" if _is_used(r) else ""), (words.status_text(r), _status_style(r))] for r in rows],
-        "<<",
-    )
+    name_width = max(len(row.name) for row in rows) + 2
+    for status, run in itertools.groupby(rows, words.status_text):
+        group = list(run)
+        reason, count = Counter(row.reason for row in group).most_common(1)[0]
+        shared = reason if count > 1 and status != "chosen" else ""  # said once, for all that give no other
+        has_figures = any(row.after_bytes is not None for row in group)
+        alone = ", shown alone" if has_figures and group[0].status != "chosen" else ""
+        remark = shared or _REMARKS.get(status, "") * (len(group) > 1)
+        page.paragraph(
+            (status.capitalize() + alone, _STATUS_STYLES.get(status, "")), (remark and f". {remark}", "dim")
+        )
+        for row in group:
+            name: Cell = (row.name.ljust(name_width), "bold" if words.is_used(row) else "")
+            own = "" if row.reason == shared else row.reason
+            figures = _figures(page, row, sources)
+            page.paragraph(figures or (own, "dim"), indent=4, lead=[name])
+            if figures and own:
+                page.paragraph((own, "dim"), indent=6)
+
+
+def _figures(page: Page, row: StrategyRow, usual_source: str) -> str:
+    if row.before_bytes is None or row.after_bytes is None:
+        return ""
     arrow = "→" if page.unicode else "->"
-    for row, name in zip(rows, names, strict=True):
-        reason: Cell = (row.reason, "dim")
-        if row.before_bytes is None or row.after_bytes is None:
-            page.paragraph(reason, lead=name)
-            continue
-        figures = f"{format_size(row.before_bytes):>8} {arrow} {format_size(row.after_bytes):<8}"
-        if row.before_seconds is not None and row.after_seconds is not None:
-            before, after = (words.seconds_or_dash(s) for s in (row.before_seconds, row.after_seconds))
-            figures += f"  {before:>6} {arrow} {after}"
-        page.paragraph(figures + (f" ({row.source})" if row.source != sources else ""), lead=name)
-        if row.reason:
-            page.paragraph(reason, indent=6)
-
-
-def _is_used(row: StrategyRow) -> bool:
-    return row.status == "chosen" and row.in_total
-
-
-def _status_style(row: StrategyRow) -> str:
-    return _STATUS_STYLES.get(row.status, "dim") if row.in_total else "dim"
+    figures = f"{format_size(row.before_bytes):>8} {arrow} {format_size(row.after_bytes):<8}"
+    if row.before_seconds is not None and row.after_seconds is not None:
+        before, after = (words.seconds_or_dash(s) for s in (row.before_seconds, row.after_seconds))
+        figures += f"  {before:>7} {arrow} {after}"
+    return figures + (f" ({row.source})" if row.source != usual_source else "")
 
 
 def _draw_result(page: Page, report: Report) -> None:
@@ -129,8 +137,10 @@ def draw_tensors(page: Page, title: str, source: str, tensors: list[TensorInfo])
     if groups:
         page.heading(title, source)
     for tensor, *alike in list(groups.values())[:TENSORS_SHOWN]:
-        more = f", and {len(alike)} more like it" if alike else ""
-        described = f"{words.tensor_text(tensor)}, {words.category_name(tensor.category)}{more}"
+        count = "" if tensor.bytes == tensors[-1].bytes else f"{len(alike)} "  # the list may end among them
+        more = f", and {count}more like it" if alike else ""
+        parts = (words.tensor_text(tensor), words.category_name(tensor.category))
+        described = ", ".join(filter(None, parts)) + more
         page.paragraph(described, lead=[f"{format_size(tensor.bytes):>8}  "])
         if origin := words.origin_text(tensor):
             page.paragraph((origin, "dim"), indent=12)

@@ -12,14 +12,25 @@ _AXIS_WIDTH, _GAP = 11, 3
 _PHASE_STYLES = {"forward": "cyan", "backward": "blue", "optimizer": "magenta"}
 
 
-def resample(points: list[TimelinePoint], count: int) -> list[tuple[str, int]]:
-    """The phase and height of each column. A column shows its highest point, so no peak is lost."""
-    totals = [(point.phase, sum(point.by_category.values())) for point in points]
-    starts = [column * len(totals) // count for column in range(count + 1)]
-    return [
-        max(totals[start : max(end, start + 1)], key=lambda total: total[1])
-        for start, end in itertools.pairwise(starts)
-    ]
+def _total(point: TimelinePoint) -> int:
+    return sum(point.by_category.values())
+
+
+def resample(points: list[TimelinePoint], count: int) -> list[TimelinePoint]:
+    """Each new point is the highest of those it stands for, so no peak is lost."""
+    starts = [column * len(points) // count for column in range(count + 1)]
+    return [max(points[start : max(end, start + 1)], key=_total) for start, end in itertools.pairwise(starts)]
+
+
+def balanced(points: list[TimelinePoint]) -> list[TimelinePoint]:
+    """Points follow allocations and not time, so an update in many slices would crowd out the rest."""
+    passes = sum(point.phase != "optimizer" for point in points)
+    runs = [list(run) for _, run in itertools.groupby(points, lambda point: point.phase)]
+    updates = sum(run[0].phase == "optimizer" for run in runs)
+    if not passes or not updates:
+        return points
+    room = max(1, passes // 4 // updates)
+    return [point for run in runs for point in (resample(run, room) if run[0].phase == "optimizer" else run)]
 
 
 def draw_timelines(page: Page, charts: list[tuple[str, Footprint]], budget: int | None = None) -> None:
@@ -28,7 +39,7 @@ def draw_timelines(page: Page, charts: list[tuple[str, Footprint]], budget: int 
     if not charts:
         return
     width = (page.width - _AXIS_WIDTH - _GAP * (len(charts) - 1)) // len(charts) - 1
-    columns = [resample(footprint.timeline, width) for _, footprint in charts]
+    columns = [[(p.phase, _total(p)) for p in resample(balanced(f.timeline), width)] for _, f in charts]
     top = max(size for chart in columns for _, size in chart) or 1
     budget_row = int(budget * HEIGHT / top) if budget and budget < top else None
     sources = " and ".join(dict.fromkeys(footprint.source for _, footprint in charts))
@@ -37,7 +48,7 @@ def draw_timelines(page: Page, charts: list[tuple[str, Footprint]], budget: int 
     if len(charts) > 1:
         page.line(" " * _AXIS_WIDTH, *((title.ljust(width + _GAP), "dim") for title, _ in charts))
     for row in reversed(range(HEIGHT)):
-        label = top if row == HEIGHT - 1 else budget if row == budget_row else None
+        label = budget if row == budget_row else top if row == HEIGHT - 1 else None
         cells: list[Cell] = [((format_size(label) if label else "").rjust(_AXIS_WIDTH - 1) + " ", "dim")]
         for chart in columns:
             cells += [_cell(page, phase, size * HEIGHT / top, row, budget_row) for phase, size in chart]

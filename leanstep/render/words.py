@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from leanstep.report import BenchRow, Footprint, Report, StrategyRow, TensorInfo
-from leanstep.units import format_seconds, format_size
+from leanstep.units import KIB, format_seconds, format_size
 
 # From the most lasting to the most fleeting, which is also the order of stacking.
 CATEGORIES = {
@@ -71,7 +71,8 @@ def shape_text(shape: list[int] | tuple[int, ...]) -> str:
 
 
 def tensor_text(tensor: TensorInfo) -> str:
-    return f"{shape_text(tensor.shape)} {tensor.dtype.removeprefix('torch.')}".strip()
+    """Empty for a workspace, which is bare memory."""
+    return tensor.dtype and f"{shape_text(tensor.shape)} {tensor.dtype.removeprefix('torch.')}"
 
 
 def in_module(name: str) -> str:
@@ -83,8 +84,18 @@ def origin_text(tensor: TensorInfo) -> str:
     return " ".join(part for part in parts if part)
 
 
+def host_bytes(footprint: Footprint) -> int | None:
+    """None for the few bytes of step counters that every CUDA loop keeps there."""
+    return footprint.host_bytes if footprint.host_bytes >= 64 * KIB else None
+
+
+def is_used(row: StrategyRow) -> bool:
+    """Added by the plan. Expandable segments are outside the total only because they free no tensor."""
+    return row.status == "chosen" and (row.in_total or row.name == "expandable_segments")
+
+
 def changes_something(report: Report) -> bool:
-    return any(row.status == "chosen" and row.in_total for row in report.strategies) or (
+    return any(map(is_used, report.strategies)) or (
         report.chosen.peak_allocated_bytes != report.baseline.peak_allocated_bytes
     )
 
@@ -108,7 +119,7 @@ def summary(report: Report) -> list[str]:
     """What follows the verdict, a sentence or two to a line."""
     lines = _fitting(report) if report.fits else _not_fitting(report)
     chosen, measured = report.chosen, report.measured
-    if chosen.host_bytes:
+    if host_bytes(chosen):
         limit = report.host_limit_bytes
         allowed = "" if limit is None else f", of {format_size(limit)} available"
         lines.append(
@@ -158,8 +169,7 @@ def _not_fitting(report: Report) -> list[str]:
     lines = [line + "."]
     if holders:
         lines.append(f"Held by: {', '.join(holders)}.")
-    if report.chosen_largest_tensors:
-        tensor = report.chosen_largest_tensors[0]
+    if tensor := next((tensor for tensor in report.chosen_largest_tensors if tensor.dtype), None):
         origin = origin_text(tensor)
         lines.append(
             f"The largest tensor there is {tensor_text(tensor)}, {format_size(tensor.bytes)}"
@@ -181,11 +191,13 @@ def sources_of(rows: list[StrategyRow]) -> str:
 def ordered_strategies(report: Report) -> list[StrategyRow]:
     """The chain of chosen rows first, then the rest by status."""
     order = list(STATUSES)
-    return sorted(report.strategies, key=lambda row: (order.index(row.status), row.in_total))
+    return sorted(
+        report.strategies, key=lambda row: (order.index(row.status), is_used(row), not row.in_total)
+    )
 
 
 def status_text(row: StrategyRow) -> str:
-    return "default" if row.status == "chosen" and not row.in_total else STATUSES[row.status]
+    return "already on" if row.status == "chosen" and not is_used(row) else STATUSES[row.status]
 
 
 def numerics(report: Report) -> str:

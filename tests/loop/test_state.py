@@ -142,6 +142,17 @@ def test_other_optimizers_go_on_exactly(tmp_path, name):
     assert_same(second.train(2).everything(), first.everything())
 
 
+def test_a_generator_that_only_the_loss_knows_is_restored(tmp_path):
+    def noisy_loss(seed):
+        generator = torch.Generator().manual_seed(seed)
+        return lambda: torch.rand(3, generator=generator)
+
+    first, second = noisy_loss(1), noisy_loss(2)
+    save_state(tmp_path, **Run().parts(), extra={}, loss_fn=first)
+    load_state(tmp_path, **Run().parts(), loss_fn=second)
+    assert_same(second(), first())
+
+
 def test_views_into_one_buffer_are_saved_alone_and_filled_in_place(tmp_path, monkeypatch):
     monkeypatch.setattr(weights_file, "CHUNK_BYTES", 16)  # less than a row
     first, second, buffer = Run().train(1), Run(), torch.zeros(2**22, dtype=torch.uint8)

@@ -45,8 +45,8 @@ def test_when_nothing_fits_it_gives_the_floor_its_holders_and_the_shortfall():
 
 def test_every_strategy_has_its_figures_or_its_reason():
     text = flowing(sample_report()).replace("->", "→")
-    assert "activation_checkpointing chosen 11.0 GiB → 5.14 GiB 90 ms → 210 ms" in text
-    assert "gradient_accumulation rejected blocks.0 mixes the rows" in text
+    assert "activation_checkpointing 11.0 GiB → 5.14 GiB 90 ms → 210 ms" in text
+    assert "Rejected gradient_accumulation blocks.0 mixes the rows" in text
 
 
 def test_measured_figures_stand_beside_predictions():
@@ -90,4 +90,4 @@ def test_a_bare_report_renders():
 
 def test_the_timeline_keeps_a_spike_narrower_than_a_column():
     points = [TimelinePoint("forward", {"inputs": 900 if i == 333 else 1}) for i in range(1000)]
-    assert [size for _, size in resample(points, 10)] == [1, 1, 1, 900, 1, 1, 1, 1, 1, 1]
+    assert [point.by_category["inputs"] for point in resample(points, 10)] == [1, 1, 1, 900, 1, 1, 1, 1, 1, 1]

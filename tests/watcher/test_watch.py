@@ -153,6 +153,17 @@ def test_healthy_habits_raise_no_alarm():
     assert (watcher.report().steps, troubles(watcher)) == (12, {})
 
 
+def test_around_a_trainer_it_sees_the_steps_and_not_the_planning():
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(4)))
+    optimizer, options = torch.optim.AdamW(model.parameters()), {"mixed_precision": "no", "device": "cpu"}
+    trainer = leanstep.LeanTrainer(model, optimizer, lambda m, x: m(x).square().mean(), "3MiB", **options)
+    with leanstep.watch(device="cpu") as watcher:
+        for _ in range(5):
+            trainer.step(torch.randn(2048, 64))
+    assert (watcher.report().steps, troubles(watcher)) == (5, {})
+    assert watcher.report().peak.peak_allocated_bytes == pytest.approx(trainer.peak_bytes, rel=0.05)
+
+
 def test_steps_can_be_marked_by_hand():
     kept = []
     with leanstep.watch(device="cpu") as watcher:
