@@ -12,6 +12,13 @@ class Ranks:
 
     count = 1
 
+    def arrange(self) -> None:
+        """Called before weights and optimizer state are placed for the step."""
+
+    def in_use(self, weights: set[Tensor]) -> set[Tensor]:
+        """What the model computes with in place of these parameters, while a forward pass runs."""
+        return weights
+
     def piece(self, *, last: bool) -> AbstractContextManager[None]:
         """Encloses the forward and the backward pass of one piece."""
         return nullcontext()
