@@ -151,7 +151,7 @@ class EpochScheduler(Callback):
                 f"The saved run's epoch_scheduler was {state['type']}. Resume with the same kind."
             )
         # A scheduler built after load_state has just put its first rates over the loaded ones.
-        own_rates = getattr(self._scheduler, "get_last_lr", list)()
+        own_rates: list[Any] = getattr(self._scheduler, "get_last_lr", list)()
         if not self._on_plateau and [float(rate) for rate in own_rates] == self._rates():
             for group, rate in zip(self._optimizer.param_groups, state["rates"], strict=True):
                 group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], torch.Tensor) else rate

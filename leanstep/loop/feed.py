@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from leanstep.engine.internals import version
 from leanstep.errors import UsageError
 from leanstep.loop import randomness
 from leanstep.snapshot import RandomState
@@ -91,7 +92,7 @@ class Feed:
     def _read(self, epoch: int) -> Any:
         item = next(self._start(epoch) if self._iterator is None else self._iterator, END)
         if item is not END:
-            self._last = [(t, t._version) for t in tensors_in(item) if _can_fingerprint(t)]
+            self._last = [(t, version(t)) for t in tensors_in(item) if _can_fingerprint(t)]
         return item
 
     def _catch_up(self, state: dict[str, Any], epoch: int, batch: int) -> None:
@@ -133,7 +134,7 @@ class Feed:
 
     def _last_fingerprint(self) -> int | None:
         """Of a sample of the latest batch. None if training has since changed it in place."""
-        if not self._last or any(tensor._version != version for tensor, version in self._last):
+        if not self._last or any(version(tensor) != before for tensor, before in self._last):
             return None
         flat = (tensor.detach().flatten() for tensor, _ in self._last)
         samples = [values[:: len(values) // _FINGERPRINT_ELEMENTS + 1].tolist() for values in flat]

@@ -28,7 +28,8 @@ class HeldSignal:
             self.previous[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if self._announce:
             with suppress(OSError):  # not print, which may be what was interrupted
-                os.write(2, b"\nStopping after this step. Ctrl-C stops at once.\n")
+                clear_line = b"\r\x1b[K" if os.isatty(2) else b""
+                os.write(2, clear_line + b"Stopping after this step. Ctrl-C stops at once.\n")
 
     def deliver(self) -> None:
         """Do what the signal would have done. Returns only if the user's own handler does."""

@@ -42,7 +42,9 @@ class Pile:
 class Census:
     """Live tensors by the line that made them, compared from one turn of a loop to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, by_size: bool = True) -> None:
+        """Without `by_size`, a tensor that only gets longer, as a key/value cache does, is no pile."""
+        self._by_size = by_size
         self._lines: dict[str, _Line] = {}
         self._turn = 0
 
@@ -68,7 +70,7 @@ class Census:
         """Those still growing, fastest first. One that has levelled off is a buffer of fixed length."""
         piles = []
         for source, line in self._lines.items():
-            if line.count_rises >= _RISES_IN_COUNT or line.size_rises >= _RISES_IN_SIZE:
+            if line.count_rises >= _RISES_IN_COUNT or (self._by_size and line.size_rises >= _RISES_IN_SIZE):
                 turns = line.last_rise - line.first_turn
                 if self._turn - line.last_rise <= 2 * turns / max(line.count_rises, line.size_rises):
                     piles.append(
@@ -149,12 +151,16 @@ def growth_finding(piles: list[Pile], turn: str) -> Finding:
     )
 
 
-def evaluation_finding(piles: list[Pile], caller: str, carrier: str) -> Finding:
+def evaluation_finding(piles: list[Pile], caller: str, carrier: str, *, in_eval_mode: bool) -> Finding:
     holder = f" The line that keeps the graphs alive is {carrier}." if carrier else ""
     return Finding(
         "evaluation_graph",
-        f"Evaluation at {caller} records a graph, and grows by {_rate(piles)} a batch",
+        f"{'Evaluation' if in_eval_mode else 'The loop'} at {caller} records a graph, "
+        f"and grows by {_rate(piles)} a batch",
         f"These forward passes ran with gradients on, and no backward pass freed what they saved: "
         f"{_listed(piles)}.{holder}",
-        "Run it under torch.no_grad() or torch.inference_mode(). model.eval() does not turn gradients off.",
+        "Run it under torch.no_grad(): model.eval() does not turn gradients off."
+        if in_eval_mode
+        else "If this is evaluation, run it under torch.no_grad(). If it is an unrolled model, call backward "
+        "every so often and detach the state that it carries.",
     )

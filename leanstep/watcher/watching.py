@@ -125,7 +125,7 @@ class _Session:
         self._assumptions: dict[str, None] = {}
         self._by_step = Census()
         # A turn runs from one call of a model to the next. Several with no backward pass are evaluation.
-        self._by_turn, self._turns, self._called = Census(), 0, set[int]()
+        self._by_turn, self._turns, self._called = Census(by_size=False), 0, set[int]()
         self._suspect: tuple[Finding, Allocation] | None = None  # with one of the tensors that piled up
         self._evaluation: Finding | None = None
         self.marked_by_hand = False
@@ -155,7 +155,7 @@ class _Session:
             self._chains.backward_ended()
         if phase == "backward":
             self._judge_suspect()
-            self._by_turn, self._turns, self._called = Census(), 0, set()
+            self._by_turn, self._turns, self._called = Census(by_size=False), 0, set()
         self._phase = phase
         self._recorder.note("phase", phase)
 
@@ -178,7 +178,7 @@ class _Session:
         if self._phase != "forward":
             self._enter_phase("forward")
         if id(module) in self._called:
-            self._next_turn()
+            self._next_turn(in_eval_mode=not module.training)
         self._called.add(id(module))
         inputs = [tensor for tensor in tensors_in(args) if not tensor.requires_grad]
         self._recorder.adopt(None if module in self._models else module, batch=inputs)
@@ -209,7 +209,7 @@ class _Session:
         self._enter_phase("forward")
         self._drop_history()
 
-    def _next_turn(self) -> None:
+    def _next_turn(self, *, in_eval_mode: bool) -> None:
         self._turns += 1
         self._called.clear()
         self._chains.turn_began()
@@ -220,7 +220,10 @@ class _Session:
         if piles := self._by_turn.piles():
             witness = next(allocation for allocation in live if allocation.source == piles[0].source)
             if torch.is_grad_enabled():
-                self._suspect = evaluation_finding(piles, self.line(), self._chains.carrier), witness
+                finding = evaluation_finding(
+                    piles, self.line(), self._chains.carrier, in_eval_mode=in_eval_mode
+                )
+                self._suspect = finding, witness
             else:
                 self._suspect = growth_finding(piles, "batch"), witness
 

@@ -115,6 +115,7 @@ def test_a_summed_loss_tensor_is_named(device, in_place):
 @pytest.mark.parametrize("trains_afterwards", [True, False])
 def test_evaluation_that_records_a_graph_is_named(device, trains_afterwards):
     def evaluate():
+        model.eval()
         total = 0
         for _ in range(8):
             output = model(torch.randn(32, 64, device=device))
@@ -162,6 +163,21 @@ def test_around_a_trainer_it_sees_the_steps_and_not_the_planning():
             trainer.step(torch.randn(2048, 64))
     assert (watcher.report().steps, troubles(watcher)) == (5, {})
     assert watcher.report().peak.peak_allocated_bytes == pytest.approx(trainer.peak_bytes, rel=0.05)
+
+
+def test_a_transformer_that_trains_and_generates_raises_no_alarm():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, eos_token_id=None)
+    model = transformers.GPT2LMHeadModel(config)
+    optimizer, ids = torch.optim.AdamW(model.parameters()), torch.randint(50, (2, 8))
+    with leanstep.watch(device="cpu") as watcher:
+        for _ in range(5):
+            for _ in range(4):
+                model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        model.generate(ids, max_new_tokens=16)
+    assert (watcher.report().steps, troubles(watcher)) == (5, {})
 
 
 def test_steps_can_be_marked_by_hand():
