@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
-from leanstep.errors import DoesNotFitError
+from leanstep.engine.faults import is_out_of_memory
 from leanstep.hardware import Hardware
+from leanstep.host import available_host_bytes
 from leanstep.planner.measure import measure
 from leanstep.plans import Plan
 from leanstep.report import BenchRow, Footprint
@@ -36,20 +36,14 @@ def run_row(row: BenchRow, hardware: Hardware, train: Callable[[], Footprint]) -
     """Running out of memory is an outcome. Other errors pass through."""
     if row.predicted is not None:
         need = row.predicted.host_bytes + (0 if hardware.is_cuda else row.predicted.peak_allocated_bytes)
-        if need > (free := psutil.virtual_memory().available):
+        if need > (free := available_host_bytes()):
             detail = f"Not run: it needs {format_size(need)} of host memory, and {format_size(free)} is free."
             return replace(row, outcome="out_of_memory", detail=detail)
     with contextlib.suppress(OSError):  # if the system must kill something, let it be this process
         Path("/proc/self/oom_score_adj").write_text("1000")
     try:
         return replace(row, outcome="ran", measured=train())
-    except (MemoryError, RuntimeError, DoesNotFitError) as error:
-        if not _is_out_of_memory(error):
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
             raise
         return replace(row, outcome="out_of_memory", detail=". ".join(str(error).split(". ")[:2]))
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError | DoesNotFitError):
-        return True
-    return any(sign in str(error) for sign in ("can't allocate memory", "out of memory", "ALLOC_FAILED"))

@@ -28,7 +28,8 @@ def loop_advice(arguments: list[str], definitions: str = "") -> Callable[[list[s
     def advise(options: list[str]) -> str:
         call = format_call("trainer = LeanTrainer", ["model", "optimizer", *arguments, *options])
         loop = "for batch in loader:\n    loss = trainer.step(batch).loss"
-        return "\n\n".join(filter(None, ["from leanstep import LeanTrainer", definitions, f"{call}\n{loop}"]))
+        imports = "import torch\n" * ("torch." in definitions) + "from leanstep import LeanTrainer"
+        return "\n\n".join(filter(None, [imports, definitions, f"{call}\n{loop}"]))
 
     return advise
 

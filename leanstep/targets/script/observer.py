@@ -220,7 +220,8 @@ class Observer(TorchFunctionMode):
                 with unobserved():
                     self._read_source()
             if self._passes < 2:
-                self._weights |= {leaf: _address(leaf) for leaf in _leaves(outputs)}
+                for leaf in _leaves(outputs):
+                    self._weights[marks.label(leaf, "parameters")] = _address(leaf)
             self._on_backward()
             self._enter("backward")
             result = real(outputs, *args, **kwargs)

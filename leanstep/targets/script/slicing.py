@@ -199,10 +199,10 @@ def _changed_by(statement: ast.stmt) -> set[str]:
             changed.add(node)
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             changed.add(node.value)
-        elif isinstance(node, ast.Expr) and isinstance(
-            method := getattr(node.value, "func", 0), ast.Attribute
-        ):
-            if method.attr in _MUTATING_METHODS or method.attr.endswith("_"):
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            method = node.value.func
+            is_mutating = last_name(method) in _MUTATING_METHODS or last_name(method).endswith("_")
+            if is_mutating and isinstance(method, ast.Attribute):
                 changed.add(method.value)
     return {*bound_names(statement), *map(ast.unparse, changed)}
 

@@ -1,0 +1,295 @@
+"""Unmodified scripts: the baseline against the profiler, and the advice by following it."""
+
+import os
+import re
+import runpy
+import shutil
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from leanstep.cli import isolation
+
+SCRIPTS = Path(__file__).parent / "scripts"
+ON_CPU = ("--device", "cpu", "--json")
+SET_UP = """\
+import torch
+from torch import nn
+model = nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+"""
+STEP = """\
+    x = torch.randn(8, 4)
+    loss = model(x).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+LOOP = "for step in range(100):\n" + STEP
+
+
+@pytest.fixture
+def python(monkeypatch, capfd):
+    """Runs a script for real, on the CPU, and returns the figures that it prints."""
+
+    def run(path, *arguments):
+        capfd.readouterr()
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", [str(path), *arguments])
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+            patch.setattr(torch.accelerator, "is_available", lambda: False)
+            names = runpy.run_path(str(path), run_name="__main__")
+        lines = [line.split()[1:] for line in capfd.readouterr().out.splitlines() if line[:7] == "figures"]
+        return [[float(word) for word in line] for line in lines], names
+
+    return run
+
+
+def write(source, name="train.py"):
+    Path(name).write_text(source)
+    return name
+
+
+def apply(diff, path):
+    lines, hunks = Path(path).read_text().splitlines(), re.split(r"^@@ -(\d+).*\n", diff, flags=re.M)[1:]
+    for start, body in reversed(list(zip(map(int, hunks[::2]), hunks[1::2], strict=True))):
+        old, new = ([line[1:] for line in body.splitlines() if line[:1] != sign] for sign in "+-")
+        assert lines[start - 1 : start - 1 + len(old)] == old
+        lines[start - 1 : start - 1 + len(old)] = new
+    Path(path).write_text("\n".join(lines) + "\n")
+
+
+def profiled_peak(run):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        run()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "functions_and_loader",
+        "everything_at_import",
+        "every_few_batches",
+        "carried_state",
+        "in_a_class",
+        "slices_of_the_data",
+    ],
+)
+def test_the_advice_gives_the_same_training_in_less_memory(command, python, name):
+    script = shutil.copy(SCRIPTS / f"{name}.py", "train.py")
+    budget = int(command("plan", script, *ON_CPU).report["baseline"]["peak_allocated_bytes"] * 0.7)
+    report = command("plan", script, *ON_CPU, "--budget", budget, "--mixed-precision", "no").report
+    assert report["fits"] and report["chosen"]["peak_allocated_bytes"] <= budget
+    assert f'budget="{budget}"' in report["snippet"]
+
+    expected, _ = python(script)
+    apply(report["snippet"], script)
+    assert "backward()" not in Path(script).read_text()
+    figures, _ = python(script)
+    assert len(expected) >= 3
+    torch.testing.assert_close(figures, expected, rtol=2e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "data_bytes", "reason"),
+    [
+        ("functions_and_loader", [], 3 * 512 * (32 * 4 + 8), None),
+        ("everything_at_import", [], 0, None),
+        ("two_optimizers", [], 0, "2 optimizers"),
+        ("carried_state", ["--by-hand"], 41 * 48 * 8, "by hand (train.py:30)"),
+    ],
+)
+def test_the_baseline_is_the_scripts_real_peak(command, python, name, arguments, data_bytes, reason):
+    script = shutil.copy(SCRIPTS / f"{name}.py", "train.py")
+    report = command("plan", script, *ON_CPU, "--", *arguments).report
+    real = profiled_peak(lambda: python(script, *arguments)) - data_bytes
+    assert report["baseline"]["peak_allocated_bytes"] == pytest.approx(real, rel=0.03)
+    assert report["baseline"]["by_category"]["parameters"] > 0
+    if reason:
+        assert not report["snippet"]
+        assert all(row["status"] == "unavailable" and reason in row["reason"] for row in report["strategies"])
+
+
+def test_a_script_larger_than_the_hosts_memory_takes_its_cuda_path_with_no_gpu(command):
+    script = shutil.copy(SCRIPTS / "everything_at_import.py", "train.py")
+    settings = ["width = 30_000", "use_compile = True"]
+    report = command("plan", script, "--gpu", "h100", "--json", "--", *settings).report
+    held = report["baseline"]["by_category"]
+    assert held["parameters"] == pytest.approx(4 * (2 * 30_000**2 + 1000 * 30_000), rel=0.001)
+    assert held["optimizer_state"] == pytest.approx(2 * held["parameters"], rel=0.001)
+    assert report["baseline"]["peak_phase"] != "optimizer"  # the update is fused
+    assumptions = " ".join(report["assumptions"])
+    assert "fp16 autocast" in assumptions and "torch.compile" in assumptions
+    assert "6 micro-batches of 4 rows become one batch of 24" in assumptions
+
+
+def test_the_data_set_stays_on_the_host_and_workers_run(command):
+    script = shutil.copy(SCRIPTS / "functions_and_loader.py", "train.py")
+    run = command("plan", script, "--gpu", "RTX 4090", "--json", "--", "--workers", 1, "--rows", 4096)
+    assert run.report["baseline"]["by_category"]["inputs"] == 4096 * (32 * 4 + 8)
+    assert "nothing on a GPU" not in run.out
+    assert run.err.index("side effects happen") < run.err.index("figures")
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (
+            "optimizer = torch.optim.LBFGS(model.parameters(), max_iter=2)\n"
+            "def closure():\n"
+            "    optimizer.zero_grad()\n"
+            "    loss = model(torch.ones(8, 4)).square().mean()\n"
+            "    loss.backward()\n"
+            "    return loss\n"
+            "for _ in range(5):\n    optimizer.step(closure)\n",
+            "closure",
+        ),
+        (
+            "w = torch.randn(4, 2, requires_grad=True)\n"
+            "for _ in range(5):\n"
+            "    (torch.randn(8, 4) @ w).sum().backward()\n"
+            "    with torch.no_grad():\n        w -= 0.1 * w.grad\n",
+            "by hand",
+        ),
+        (
+            LOOP.replace("    optimizer.step()", "    model(x).sum().backward()\n    optimizer.step()"),
+            "2 places",
+        ),
+        (
+            "model = nn.Sequential(model, nn.BatchNorm1d(2))\n"
+            + LOOP.replace(
+                "    optimizer.step()\n    opt", "    if step % 2:\n        optimizer.step(); opt"
+            ),
+            "not be the same training",
+        ),
+    ],
+    ids=["closure", "bare_tensors", "two_losses", "batch_norm_accumulation"],
+)
+def test_loops_that_the_trainer_cannot_run_get_the_accounting_and_a_reason(command, source, reason):
+    report = command("plan", write(SET_UP + source), *ON_CPU).report
+    assert report["baseline"]["by_category"]["parameters"] >= 32
+    assert reason in report["strategies"][0]["reason"]
+
+
+def test_no_checkpoint_is_written_or_harmed(command):
+    old = ["best.pt", "opened.model", "swapped.pt", "rotated.ckpt", "weights.safetensors"]
+    for name in old:
+        Path(name).write_bytes(b"precious")
+        os.utime(name, (0, 0))
+    saves = """\
+        torch.save(model.state_dict(), "best.pt")
+        torch.save(model.state_dict(), "new.pt")
+        model.load_state_dict(torch.load("new.pt"))
+        with open("opened.model", "wb") as file:
+            torch.save(model, file)
+        with open("partial.tmp", "wb") as file:
+            torch.save(model, file)
+        os.replace("partial.tmp", "swapped.pt")
+        os.remove("rotated.ckpt")
+        save_file(model.state_dict(), "weights.safetensors")
+    """
+    saves = textwrap.dedent(saves)
+    source = (
+        f"import atexit, os\nfrom safetensors.torch import save_file\n{SET_UP}"
+        f"def save():\n{textwrap.indent(saves, '    ')}\natexit.register(save)\n"
+        f"try:\n{textwrap.indent(LOOP + '    save()', '    ')}\n"
+        "        print(step, file=open('log.txt', 'a'))\nfinally:\n    save()\n"
+    )
+    assert command("plan", write(source), *ON_CPU).report["fits"]
+    assert sorted(os.listdir()) == sorted([*old, "train.py", "log.txt"])
+    assert {Path(name).read_bytes() for name in old} == {b"precious"}
+    assert Path("log.txt").read_text() == "0\n"  # stopped in the second update
+
+
+SPAWN = """\
+import os, subprocess, sys, time
+sleep = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+children = [subprocess.Popen(sleep), subprocess.Popen(sleep, start_new_session=True)]
+with open("pids", "w") as file:
+    print(os.getpid(), *(child.pid for child in children), file=file)
+time.sleep(0.4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("sys.exit(3)\n" + LOOP, ["exited (3)", "train.py:11", "before it called backward()"]),
+        ("os._exit(0)\n" + LOOP, ["ended the process early"]),
+        ("os.kill(os.getpid(), 9)\n" + LOOP, ["killed"]),
+        ("time.sleep(600)\n" + LOOP, ["stopped", "train.py:11", "--timeout"]),
+        ("while True:\n    model(torch.ones(4))\n", ["did not call backward() for 2 s", "train.py:1"]),
+        ("for _ in range(3):\n    model(torch.ones(4))\n", ["ended before it called backward()"]),
+        ("import absent_package\n" + LOOP, ["absent_package", "Install", "train.py:11"]),
+        ("for step in range(1):\n" + STEP, ["after one update"]),
+        ("input('Go on?')\n" + LOOP, ["keyboard"]),
+    ],
+    ids=["exit", "hard_exit", "killed", "hang", "endless", "no_backward", "dependency", "one_update", "asks"],
+)
+def test_a_script_that_does_not_train_gets_a_message_and_leaves_no_process(command, source, words):
+    error = command("plan", write(SPAWN + SET_UP + source), *ON_CPU, "--timeout", 2).error
+    assert all(word in error for word in words), error
+    pids = [int(word) for word in Path("pids").read_text().split()]
+    for _ in range(100):
+        if not any(map(is_running, pids)):
+            break
+        time.sleep(0.05)
+    assert not any(map(is_running, pids))
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_an_idle_script_is_stopped_before_the_timeout(command, monkeypatch):
+    monkeypatch.setattr(isolation, "_IDLE_SECONDS", 1.0)
+    error = command("plan", write(f"import time\n{SET_UP}time.sleep(600)\n{LOOP}"), "--timeout", 4).error
+    assert "hangs" in error and "time.sleep(600)" in error
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_script_that_insists_on_cuda_is_pointed_to_the_gpu_option(command):
+    script = write(SET_UP + "model.cuda()\n" + LOOP.replace("randn(8, 4)", "randn(8, 4).cuda()"))
+    assert "--gpu NAME" in command("plan", script).error
+    assert command("plan", script, "--gpu", "t4", "--json").report["fits"]
+
+
+def test_a_script_with_a_byte_order_mark_and_crlf_in_an_awkward_folder(command):
+    Path("mes données").mkdir()
+    Path("mes données/helper.py").write_text("ROWS = 8\n")
+    source = f"from helper import ROWS  # été\n{SET_UP}{LOOP}".replace("(8,", "(ROWS,")
+    Path("mes données/train it.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
+    snippet = command("plan", "mes données/train it.py", *ON_CPU).report["snippet"]
+    assert "+    trainer.step(x)" in snippet and "\r" not in snippet
+
+
+def test_bench_measures_the_scripts_own_loop_and_the_plan(command):
+    script = shutil.copy(SCRIPTS / "slices_of_the_data.py", "train.py")
+    report = command("bench", script, *ON_CPU, "--budget", "1.5MiB", "--mixed-precision", "no").report
+    rows = {row["name"]: row for row in report["bench"]}
+    for name in ("baseline", "chosen"):
+        peaks = [rows[name][source]["peak_allocated_bytes"] for source in ("measured", "predicted")]
+        assert peaks[0] == pytest.approx(peaks[1], rel=0.05)
+    assert rows["chosen"]["measured"]["peak_allocated_bytes"] < 1.5 * 2**20 < peaks[0] * 4
+
+
+@pytest.mark.gpu
+def test_on_the_gpu_a_script_overflows_a_cap_that_its_plan_runs_under(command):
+    script = shutil.copy(SCRIPTS / "everything_at_import.py", "train.py")
+    report = command(
+        "bench", script, "--json", "--budget", "600MiB", "--", "rows = 4096", "micro_steps = 2"
+    ).report
+    rows = {row["name"]: row for row in report["bench"]}
+    assert (rows["baseline"]["outcome"], rows["chosen"]["outcome"]) == ("out_of_memory", "ran"), rows
