@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from leanstep.errors import DoesNotFitError, LeanstepError, StateError, UpdateInterruptedError, UsageError
+from leanstep.errors import (
+    DoesNotFitError,
+    LeanstepError,
+    RankError,
+    StateError,
+    UpdateInterruptedError,
+    UsageError,
+)
 from leanstep.plans import Plan
 from leanstep.report import Report
 
@@ -25,6 +32,7 @@ __all__ = [
     "LeanTrainer",
     "LeanstepError",
     "Plan",
+    "RankError",
     "Report",
     "StateError",
     "StepResult",

@@ -111,6 +111,7 @@ def full_report(planner: Planner, decision: Decision, own_loop: Trace | None = N
     report, baseline = explain(planner, decision, own_loop)
     report.batch = batch_scaling(planner, decision)
     report.findings = find(report, baseline, planner.predictor.workload)
+    planner.annotate(report, decision)
     return report
 
 

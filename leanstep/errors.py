@@ -30,6 +30,10 @@ class UpdateInterruptedError(LeanstepError):
     """An update stopped after it had changed some weights, so the step cannot be retried."""
 
 
+class RankError(LeanstepError):
+    """Another rank of the job failed, left or went another way, so every rank stops."""
+
+
 class DoesNotFitError(LeanstepError):
     """No plan fits the budget. `report` says what holds the memory."""
 

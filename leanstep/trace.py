@@ -60,6 +60,7 @@ class Note:
     lane        the stream that operators go to from here on; None is the main one
     signal      a token, marking this point on the current lane
     wait        a token that the current lane waits for
+    busy        seconds for which a collective occupies the current lane
     host        seconds of Python work that no operator shows
     """
 

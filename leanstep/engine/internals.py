@@ -1,5 +1,6 @@
 """The private torch APIs that the engine and the strategies rely on."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -191,10 +192,14 @@ def cpu_allocations() -> Iterator[list[int]]:
     profiler: Any = torch._C._profiler
     flags = False, True, False, False, False  # shapes, memory, stacks, flops, modules
     config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *flags, profiler._ExperimentalConfig())
+    collects = gc.isenabled()
+    gc.disable()  # torch warns when older garbage is freed under the profiler
     torch.autograd._enable_profiler_legacy(config)
     try:
         yield changes
     finally:
         threads = torch.autograd._disable_profiler_legacy()
+        if collects:
+            gc.enable()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
     changes += [event.cpu_memory_usage() for event in events]

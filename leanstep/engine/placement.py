@@ -16,6 +16,7 @@ from leanstep.engine.step import Step
 
 def arrange(step: Step) -> None:
     """Moves to the host come first, to make room for the rest."""
+    step.ranks.arrange()
     device, states = step.device, step.workload.optimizer.state
     for parameter in step.weights_on_host:
         parameter.grad, parameter.data = None, device.to_host(parameter.data)

@@ -19,6 +19,7 @@ from leanstep.planner.predictor import Outcome, Predictor, first_sentence
 from leanstep.planner.search import Ladder, Search
 from leanstep.planner.stage import RealStage, Stage
 from leanstep.plans import Plan
+from leanstep.report import Report
 from leanstep.strategies.base import Declined
 from leanstep.strategies.expandable_segments import ExpandableSegments
 from leanstep.strategies.mixed_precision import DTYPES, MixedPrecision
@@ -214,6 +215,9 @@ class Planner:
         assert trace is not None
         cap = smallest_cap(trace, self.hardware, expandable=expandable and self._can_expand)
         return cap + safety_margin(trace, self.hardware, room)
+
+    def annotate(self, report: Report, decision: Decision) -> None:
+        """A subclass's last word on the report."""
 
     def judge(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined] | None = None) -> Decision:
         """Trace two whole steps under the plan, and add expandable segments if they are needed."""

@@ -5,13 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from leanstep.engine import internals
 from leanstep.engine.attempt import Attempts
 from leanstep.engine.faults import PlanViolation, is_out_of_memory
-from leanstep.engine.optimizers import OptimizerTraits, State, per_element
+from leanstep.engine.optimizers import OptimizerTraits, State
 from leanstep.engine.placement import arrange
 from leanstep.engine.step import Step
 from leanstep.errors import TraceTooLongError
@@ -99,13 +98,12 @@ class Predictor:
             steps = 1
         elif self._state is None or not simulated:
             steps = 2
+        settled = self._state if steps == 1 and self.train and updates else None
         with (
+            _with_state(states, settled),
             self.stage.scene(workload, attribute=attribute) as scene,
             internals.step_hooks_suspended(workload.optimizer),
         ):
-            if steps == 1 and self.train and updates:
-                states.clear()
-                states.update({p: _like(state, p) for p, state in (self._state or {}).items()})
             arrange(step)
             run = step.run if effects is None else Attempts(step, effects).run
             for _ in range(steps):
@@ -149,13 +147,18 @@ def first_sentence(error: BaseException) -> str:
     return f"{text[:200] or type(error).__name__}."
 
 
-def _like(state: State, parameter: Tensor) -> State:
-    def twin(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return torch.empty_like(value) if per_element(value, parameter) else value.clone()
-
-    return {key: twin(value) for key, value in state.items()}
+@contextmanager
+def _with_state(states: dict[Tensor, State], other: dict[Tensor, State] | None) -> Iterator[None]:
+    own = dict(states)
+    if other is not None:
+        states.clear()
+        states.update(other)
+    try:
+        yield
+    finally:
+        if other is not None:
+            states.clear()
+            states.update(own)
 
 
 def _host_peak(trace: Trace) -> int:

@@ -42,6 +42,10 @@ def step_seconds(trace: Trace, hardware: Hardware) -> float:
         elif type(event) is Note:
             if event.kind == "host":
                 clocks[_HOST] += event.value
+            elif event.kind == "busy":
+                clocks[lane] = max(clocks[lane], clocks[_HOST]) + event.value
+                if lane is None and not hardware.is_cuda:
+                    clocks[_HOST] = clocks[lane]
             elif event.kind == "lane":
                 lane = event.value
             elif event.kind == "signal":

@@ -23,6 +23,8 @@ _MOST_BLOCK_FAULTS = 3
 
 
 class Chooser:
+    planner_type: type[Planner] = Planner
+
     def __init__(
         self,
         workload: Workload,
@@ -70,7 +72,7 @@ class Chooser:
             decision = self._decide(planner, batch, train, first)
             if not decision.fits or not self._verifies or self._is_verified(decision.plan, train):
                 break
-            result = verify(planner, decision, batch, self.device)
+            result = self._verify(planner, decision, batch)
             if isinstance(result, Verification):
                 self.verification = result if train else self.verification
                 self._verified |= _parts(decision.plan, train)
@@ -83,9 +85,14 @@ class Chooser:
             self.floor = Plan({**self.floor.strategies, **placed})
         return planner, decision
 
+    def _verify(self, planner: Planner, decision: Decision, batch: Any) -> Verification | Fault:
+        return verify(planner, decision, batch, self.device)
+
     def _planner(self, batch: Any, options: Options, train: bool) -> Planner:
         workload = replace(self.workload, batch=batch)
-        planner = Planner(workload, self.device.hardware, replace(options, train=train), self.device)
+        planner = self.planner_type(
+            workload, self.device.hardware, replace(options, train=train), self.device
+        )
         planner.predictor.survey.barred_blocks.update(self._barred_blocks)
         self.needs_values = planner.predictor.stage.source == "measured"
         self._traced_strangers = planner.stranger_bytes

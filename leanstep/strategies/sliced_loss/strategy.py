@@ -146,7 +146,7 @@ def _install(
     tiling = Tiling(tile, torch.float32, step.device.hardware.is_cuda, sink)
 
     def mode() -> _Heads:
-        return _Heads(pattern.weights, replace(tiling, fuse=step.fuse), heads)
+        return _Heads(step.ranks.in_use(pattern.weights), replace(tiling, fuse=step.fuse), heads)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with mode():

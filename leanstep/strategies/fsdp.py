@@ -1,0 +1,152 @@
+"""Shard weights, gradients and optimizer state with FSDP2. Each unit is gathered while it runs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from torch import Tensor, nn
+
+from leanstep.distributed.fsdp_stand_in import StandIn
+from leanstep.distributed.step import SharedStep
+from leanstep.distributed.units import ShardedRanks, Unit
+from leanstep.engine import internals
+from leanstep.engine.blocks import Block
+from leanstep.engine.device import size_of
+from leanstep.engine.step import Step
+from leanstep.plans import Plan
+from leanstep.report import Numerics
+from leanstep.strategies.base import Declined, Strategy, counted, require_slices
+from leanstep.survey.survey import Survey
+from leanstep.units import GIB, format_size
+
+# Of all the weights. A unit is also taken apart if it is above the size, where that can be done.
+_LARGEST_SHARE, _SMALLEST_SHARE, _LARGEST_BYTES = 0.2, 1e-3, 2 * GIB
+
+
+@dataclass(frozen=True)
+class FSDP(Strategy):
+    name = "fsdp"
+    role = "fixed"
+    layer = -1
+    touches_gradients = False
+    places_state = True
+
+    units: list[str] | None = None  # None: those that are found
+
+    @classmethod
+    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+        if survey.ranks == 1:
+            raise Declined("There is one rank.")
+        require_slices(survey)
+        if not survey.fact(_unit_names):
+            raise Declined("No part of the model has weights that only it uses.")
+        return [[cls(survey.fact(_unit_names))]]
+
+    def conflict(self, plan: Plan, survey: Survey) -> str:
+        if survey.seen.has_own_backward:
+            return "loss_fn runs a backward pass of its own"
+        if "activation_offload" in plan:
+            return "activation_offload would send the gathered weights to the host too"
+        if not plan.strategies.get("set_to_none", {}).get("enabled", True):
+            return "FSDP2 frees the gradients"
+        return ""
+
+    def apply(self, step: Step, survey: Survey) -> None:
+        assert isinstance(step, SharedStep)
+        require_slices(survey)
+        step.use(ShardedRanks(step, step.ranks.group, self._units(survey), StandIn))
+
+    def _units(self, survey: Survey) -> list[Unit]:
+        model, units = survey.workload.model, []
+        free = dict.fromkeys(_shardable(survey))
+        for name in survey.fact(_unit_names) if self.units is None else self.units:
+            block = Block.find(model, name)
+            weights = [p for p in block.module.parameters() if p in free]
+            if block.span or not weights or not _stands_alone(block, survey):
+                raise Declined(f"{name} is no module with weights that only it uses.", "rejected")
+            for weight in weights:
+                del free[weight]
+            units.append(Unit(name, block.module, _of_one_type(weights)))
+        return [Unit("", None, _of_one_type(list(free))), *units]
+
+    def describe(self, survey: Survey) -> str:
+        root, *units = self._units(survey)
+        sizes = [sum(map(size_of, unit.weights)) for unit in units]
+        held = sum(map(size_of, root.weights))
+        return (
+            f"Spreads {format_size(held + sum(sizes))} of weights over {survey.ranks} ranks. Gathers "
+            f"{counted(len(units), 'unit')} of up to {format_size(max(sizes, default=0))} in turn, and "
+            f"{format_size(held)} for the whole pass."
+        )
+
+    def numerics(self, survey: Survey) -> Numerics:
+        return "reordered_sums"
+
+
+def _shardable(survey: Survey) -> list[Tensor]:
+    """The rest stay whole on every rank."""
+    model, seen = survey.workload.model, survey.seen
+    recurrent = {p for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()}
+    whole = recurrent | seen.sparse_gradients | seen.written_parameters
+    return [
+        parameter
+        for parameter in model.parameters()
+        if parameter not in whole
+        and type(parameter) is nn.Parameter
+        and parameter.is_floating_point()
+        and parameter.dim()
+        and parameter.numel()
+        and not internals.has_gradient_hooks(parameter)
+    ]
+
+
+def _of_one_type(weights: list[Tensor]) -> tuple[Tensor, ...]:
+    """FSDP2 reduces a unit's gradients in one buffer."""
+    sizes: Counter[object] = Counter()
+    for weight in weights:
+        sizes[weight.dtype] += size_of(weight) * weight.requires_grad
+    return tuple(w for w in weights if not w.requires_grad or w.dtype == sizes.most_common(1)[0][0])
+
+
+def _stands_alone(block: Block, survey: Survey) -> bool:
+    """Whether FSDP2's hooks on the module come before every use of its weights."""
+    calls, own = survey.partitioner.calls_of(block), set(survey.partitioner.own_weights(block))
+    inside = block.modules()
+    used = [p for p in block.module.parameters() if p in survey.seen.reads]
+    tied = any(not survey.fact(_owners)[p] <= inside for p in block.module.parameters())
+    return bool(calls) and own.issuperset(used) and not tied and not survey.effects(block).inputs
+
+
+def _owners(survey: Survey) -> dict[Tensor, set[nn.Module]]:
+    owners: dict[Tensor, set[nn.Module]] = {}
+    for module in survey.workload.model.modules():
+        for parameter in module.parameters(recurse=False):
+            owners.setdefault(parameter, set()).add(module)
+    return owners
+
+
+def _unit_names(survey: Survey) -> list[str]:
+    model, shardable = survey.workload.model, set(_shardable(survey))
+    total = sum(map(size_of, shardable))
+    reads = survey.seen.reads
+    # The head's backward follows its forward at once, so letting go of it in between gains nothing.
+    head = max((p for p in reads if p in shardable and reads[p]), key=lambda p: max(reads[p]), default=None)
+    visited: set[nn.Module] = set()
+
+    def split(block: Block) -> Iterator[str]:
+        weights = [p for p in block.module.parameters() if p in shardable]
+        size = sum(map(size_of, weights))
+        if block.module in visited or size <= total * _SMALLEST_SHARE:
+            return
+        visited.add(block.module)
+        children = [Block(f"{block.path}.{n}".lstrip("."), m) for n, m in block.module.named_children()]
+        is_head = not children and any(weight is head for weight in weights)
+        small = size <= min(total * _LARGEST_SHARE, _LARGEST_BYTES) or not children
+        if block.path and small and not is_head and _stands_alone(block, survey):
+            yield block.path
+            return
+        for child in children:
+            yield from split(child)
+
+    return list(split(Block("", model)))
