@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from leanstep.hardware import Hardware
-from leanstep.trace import Allocation, Release, Trace
+from leanstep.trace import Allocation, Note, Release, Trace
 from leanstep.units import MIB, TIB
 
 _GRAIN = 512
@@ -145,6 +145,7 @@ class CachingAllocator:
         self._pools = (kind(is_small=False), kind(is_small=True))
         self._cap = cap
         self.peak_reserved = 0
+        self.given_back = 0  # bytes returned to the driver to make room
 
     @property
     def reserved(self) -> int:
@@ -173,8 +174,10 @@ class CachingAllocator:
         self._pools[block.is_small].add(block.start, block.size)
 
     def release_cached(self) -> None:
+        before = self.reserved
         for pool in self._pools:
             pool.release_cached()
+        self.given_back += before - self.reserved
 
     def _would_pass_cap(self, size: int) -> bool:
         return self._cap is not None and self.reserved + _segment_for(size) > self._cap
@@ -183,6 +186,7 @@ class CachingAllocator:
 class Replay(NamedTuple):
     sizes: dict[Allocation, int]  # as the allocator counts them; scratch that was refused is absent
     peak_reserved: int
+    releases: int  # bytes returned to the driver during the last step, which is slow
 
 
 def device_events(trace: Trace) -> Iterator[tuple[Allocation, bool]]:
@@ -217,19 +221,23 @@ def replay(trace: Trace, cap: int | None = None, *, expandable: bool = False) ->
     blocks: dict[Allocation, Block] = {}
     sizes: dict[Allocation, int] = {}
     refused: set[tuple[str, int]] = set()  # cuDNN keeps the plan that it fell back to
-    for allocation, is_new in device_events(trace):
-        if not is_new:
-            if allocation in blocks:
-                allocator.free(blocks.pop(allocation))
-        elif not (allocation.optional and (allocation.op, allocation.bytes) in refused):
-            block = allocator.allocate(allocation.bytes)
+    for event in trace.events:
+        if type(event) is Release:
+            if event.allocation in blocks:
+                allocator.free(blocks.pop(event.allocation))
+        elif type(event) is Allocation and event.bytes and not event.on_host:
+            if event.optional and (event.op, event.bytes) in refused:
+                continue
+            block = allocator.allocate(event.bytes)
             if block is not None:
-                blocks[allocation], sizes[allocation] = block, block.size
-            elif allocation.optional:
-                refused.add((allocation.op, allocation.bytes))
+                blocks[event], sizes[event] = block, block.size
+            elif event.optional:
+                refused.add((event.op, event.bytes))
             else:
                 return None
-    return Replay(sizes, allocator.peak_reserved)
+        elif type(event) is Note and event.kind == "step":
+            allocator.given_back = 0
+    return Replay(sizes, allocator.peak_reserved, allocator.given_back)
 
 
 def runs_under(trace: Trace, hardware: Hardware, cap: int, *, expandable: bool) -> bool:

@@ -1,5 +1,6 @@
 """One call of an operator, with what its schema says and a key for caching what follows from it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,13 @@ from torch import Tensor
 
 from leanstep.memory import internals
 
+
+def names(*lines: str) -> frozenset[str]:
+    """A set of operators' names, from text."""
+    return frozenset(" ".join(lines).split())
+
+
+UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 # Operators whose schemas keep quiet about what they alias or write.
 _SILENT_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "unsafe_chunk"}
 _SILENT_WRITES = {
@@ -20,7 +28,6 @@ _METADATA_ONLY = {
     "_sparse_coo_tensor_with_dims_and_tensors",
     "_sparse_coo_tensor_with_dims",
     "sparse_compressed_tensor",
-    "set_",
 }
 _RESIZES = {"resize_", "resize_as_"}
 _PLAIN = frozenset(
@@ -47,6 +54,8 @@ class Signature:
         self.returns = len(schema.returns)
         self.reads_values = torch.Tag.data_dependent_output in operator.tags
         self.is_composite = internals.is_composite(operator)
+        self.is_collective = namespace == "c10d"
+        self.reshapes_in_place = torch.Tag.inplace_view in operator.tags or self.name in ("set_", *_RESIZES)
         self.is_resize = self.name in _RESIZES
         self.is_in_place = bool(written) and all(r.alias_info is not None for r in schema.returns)
         self.is_like = self.name.endswith("_like") or self.name.startswith("new_")
@@ -55,7 +64,7 @@ class Signature:
         asks_metadata = bool(self.returns) and not (gives_tensors or written or self.reads_values)
         self.is_view = not self.is_resize and (
             operator.is_view
-            or torch.Tag.inplace_view in operator.tags
+            or self.reshapes_in_place
             or self.name in _SILENT_VIEWS | _METADATA_ONLY
             or (asks_metadata and namespace in ("aten", "prim"))
             or namespace == "profiler"
@@ -159,3 +168,11 @@ def mapped(convert: Any, value: Any) -> Any:
 def size_of(tensor: Tensor) -> int:
     """Bytes of a dense copy."""
     return tensor.numel() * tensor.element_size()
+
+
+def meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def dense_meta(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else meta_tensor(tensor.shape, tensor.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep.memory import cpu_kernels, internals
-from leanstep.memory.calls import Call, size_of, tensors_of
+from leanstep.memory.calls import UNINITIALIZED, Call, names, size_of, tensors_of
 from leanstep.memory.cuda import scratch as cuda_scratch
 from leanstep.memory.scratch import Scratch
 from leanstep.memory.sparse import entries, is_sparse
@@ -16,60 +16,22 @@ from leanstep.trace import Operator
 
 _LARGEST_CACHE = 100_000
 _TENSORS_PER_LAUNCH = 48
-_PRODUCTS = {
-    "mm",
-    "addmm",
-    "addmm_",
-    "bmm",
-    "baddbmm",
-    "baddbmm_",
-    "addbmm",
-    "_addmm_activation",
-    "_sparse_addmm",
-    "mv",
-    "addmv",
-    "dot",
-    "_grouped_mm",
-    "_int_mm",
-}
-_NO_KERNEL = {
-    "empty",
-    "empty_like",
-    "empty_strided",
-    "empty_permuted",
-    "new_empty",
-    "new_empty_strided",
-    "resize_",
-    "record_stream",
-}
-_OVERWRITES = {
-    "copy_",
-    "fill_",
-    "zero_",
-    "normal_",
-    "uniform_",
-    "bernoulli_",
-    "_foreach_zero_",
-    "_foreach_copy_",
-}
-_GATHERS = {"embedding", "index", "index_select", "gather", "take", "nll_loss_forward", "nll_loss2d_forward"}
-_SCATTERS = {"index_add_", "index_put_", "_index_put_impl_", "scatter_", "scatter_add_", "index_copy_"}
-_SYNCS = {
-    "nonzero",
-    "masked_select",
-    "_unique",
-    "_unique2",
-    "unique_dim",
-    "unique_consecutive",
-    "bincount",
-    "_coalesce",
-}
+_PRODUCTS = names(
+    "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm _addmm_activation _sparse_addmm",
+    "mv addmv dot _grouped_mm _int_mm",
+)
+_NO_KERNEL = UNINITIALIZED | names("resize_ record_stream")
+_OVERWRITES = names("copy_ fill_ zero_ normal_ uniform_ bernoulli_ _foreach_zero_ _foreach_copy_")
+_GATHERS = names("embedding index index_select gather take nll_loss_forward nll_loss2d_forward")
+_SCATTERS = names("index_add_ index_put_ _index_put_impl_ scatter_ scatter_add_ index_copy_")
+_SYNCS = names("nonzero masked_select _unique _unique2 unique_dim unique_consecutive bincount _coalesce")
 
 
 class Cost(NamedTuple):
     operator: Operator
     scratch: tuple[Scratch, ...]
     libraries: tuple[str, ...]  # each keeps a workspace from its first call on
+    assumption: str  # says so if the scratch memory is an estimate
 
 
 _caches: dict[Target, dict[Any, Cost]] = {}
@@ -82,16 +44,24 @@ def cost_of(call: Call, result: Any, target: Target) -> Cost:
     if cost is None:
         if len(cache) > _LARGEST_CACHE:
             cache.clear()
-        results = tensors_of(result)
-        if target.is_cuda:
-            scratch, libraries = (
-                cuda_scratch.scratch_of(call, results, target),
-                cuda_scratch.libraries_of(call, target),
-            )
-        else:
-            scratch, libraries = cpu_kernels.scratch_of(call, results, target), ()
-        cost = cache[call.key] = Cost(_operator(call, results, target), tuple(scratch), libraries)
+        cost = cache[call.key] = _work_out(call, tensors_of(result), target)
     return cost
+
+
+def _work_out(call: Call, results: list[Tensor], target: Target) -> Cost:
+    if any(tensor.is_nested or tensor.is_mkldnn for tensor in (*call.tensors, *results)):
+        return Cost(Operator(call.name), (), (), "")
+    kernels = cuda_scratch if target.is_cuda else cpu_kernels
+    stages = [
+        stage._replace(sizes=tuple(filter(None, stage.sizes)))
+        for stage in kernels.scratch_of(call, results, target)
+    ]
+    return Cost(
+        _operator(call, results, target),
+        tuple(stage for stage in stages if stage.sizes),
+        cuda_scratch.libraries_of(call) if target.is_cuda else (),
+        kernels.ESTIMATES.get(call.name, ""),
+    )
 
 
 def _operator(call: Call, results: list[Tensor], target: Target) -> Operator:
@@ -122,14 +92,7 @@ def _kernels(call: Call, target: Target) -> int:
 
 
 def _unit(call: Call, target: Target) -> Literal["fp32", "tf32", "half"]:
-    if (
-        call.tensors[
-            -1 if call.name in _PRODUCTS and not call.kwargs and call.name != "_grouped_mm" else 0
-        ].element_size()
-        <= 2
-    ):
-        return "half"
-    if call.name in _PRODUCTS and any(t.element_size() <= 2 for t in call.tensors):
+    if any(t.dtype in (torch.float16, torch.bfloat16, torch.int8) for t in call.tensors):
         return "half"
     uses_cudnn = call.name.startswith(("convolution", "_cudnn_rnn"))
     tf32 = target.tf32_convolutions if uses_cudnn else target.tf32_products
@@ -165,7 +128,7 @@ def _flops(call: Call, results: list[Tensor]) -> float:
 
 def _touched(tensor: Tensor) -> int:
     """Bytes behind a tensor. A broadcast dimension is read from the cache."""
-    if tensor.layout is not torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided:
         return sum(map(size_of, internals.dense_parts(tensor)))
     sizes = (size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step)
     return math.prod(sizes) * tensor.element_size()

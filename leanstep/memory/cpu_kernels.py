@@ -9,6 +9,7 @@ from leanstep.memory.calls import Call
 from leanstep.memory.scratch import Scratch
 from leanstep.memory.target import Target
 
+ESTIMATES: dict[str, str] = {}
 SHAPES: dict[str, Callable[[Call], Any]] = {}
 
 

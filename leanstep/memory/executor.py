@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from leanstep.errors import TraceError
-from leanstep.memory import guesses, shapes
-from leanstep.memory.calls import Call, size_of, tensors_of
+from leanstep.memory import guesses, internals, shapes
+from leanstep.memory.calls import UNINITIALIZED, Call, size_of, tensors_of
 from leanstep.memory.phantoms import CPU, is_phantom_storage, new_phantom, span
 from leanstep.memory.sparse import SparseRules
 from leanstep.memory.target import Target
@@ -16,7 +16,6 @@ from leanstep.memory.values import FLOAT_LIMIT, INTEGER_LIMIT, Values, is_small
 from leanstep.units import MIB
 
 _LARGEST_INPUTS = 16 * MIB  # of an operator that is computed for real
-_UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # The flag that this sets stays as it was: no gradient overflows in a simulation.
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 
@@ -32,6 +31,8 @@ class Executor:
 
     def run(self, call: Call) -> Any:
         signature = call.signature
+        if signature.is_collective:
+            return self._collective(call)
         if call.is_sparse or self._sparse.makes_sparse(call):
             return self._sparse.run(call)
         if signature.is_resize:
@@ -58,8 +59,14 @@ class Executor:
             self._forget(call.written())
         return self._with_hints(call, shapes.phantoms_for(results, call.tensors))
 
+    def _collective(self, call: Call) -> Any:
+        """No other process takes part in a simulation."""
+        self._assume("Tensors from other processes are not known, so no values were exchanged", 0)
+        work = internals.finished_collective()
+        return (None, work, (call.args[0], work))[call.signature.returns]
+
     def _has_small_results(self, call: Call, results: shapes.Results) -> bool:
-        limit = FLOAT_LIMIT if call.name in _UNINITIALIZED else self._float_limit  # weights start so
+        limit = FLOAT_LIMIT if call.name in UNINITIALIZED else self._float_limit  # weights start so
         return all(is_small(layout.storage_bytes, layout.dtype, limit) for layout in results.layouts)
 
     @staticmethod
@@ -77,7 +84,7 @@ class Executor:
             result = call.run_on(shapes.meta_like, device=CPU)
         else:
             result = call.run_on(self.values.readable)
-        if call.name in _UNINITIALIZED:
+        if call.name in UNINITIALIZED:
             result.zero_()
         return result if call.signature.is_in_place else self.values.own(result)
 

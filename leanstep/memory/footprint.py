@@ -108,7 +108,7 @@ def footprint(
     if hardware.is_cuda:
         outcome = replay(trace, budget, expandable=expandable) or replay(trace, expandable=expandable)
         assert outcome is not None
-        sizes, reserved = outcome
+        sizes, reserved = outcome.sizes, outcome.peak_reserved
         size_of = lambda allocation: sizes.get(allocation, 0)  # noqa: E731
     levels, phases = _levels(events, size_of), _phases(events)
     position = _last_peak(levels)

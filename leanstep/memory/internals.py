@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _C: Any = torch._C
@@ -22,7 +23,6 @@ running_node: Callable[[], Any] = _C._current_autograd_node
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 no_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
 no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
-attention_priority: Callable[[], list[int]] = _C._get_sdp_priority_order
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
@@ -43,6 +43,15 @@ def below_autocast() -> Any:
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def finished_collective() -> Any:
+    """What a c10d operator returns."""
+    return _C._distributed_c10d.FakeWork().boxed()
 
 
 def schema(operator: Any) -> Any:
@@ -116,10 +125,10 @@ def dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """The strided tensors that hold a tensor's data. For a sparse one the values come last."""
     layout = tensor.layout
     if layout is torch.strided:
-        if hasattr(tensor, "__tensor_flatten__"):
+        if type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
             inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
             return tuple(part for t in inner if isinstance(t, torch.Tensor) for part in dense_parts(t))
-        return (tensor,) if _C._has_storage(tensor) else ()
+        return (tensor,) if _C._has_storage(tensor) and not tensor.is_meta else ()
     with unobserved(), torch.no_grad():
         if layout is torch.sparse_coo:
             return tensor._indices(), tensor._values()

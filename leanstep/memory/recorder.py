@@ -30,8 +30,8 @@ class Recorder(Ledger):
     def _is_host_memory(self, tensor: Tensor) -> bool:
         return tensor.device != self._device if self._target.is_cuda else not tensor.is_cpu
 
-    def _stays_on_host(self, call: Call, result: Any) -> bool:
-        return all(map(self._is_host_memory, tensors_of(result)))
+    def _ran_on_host(self, call: Call, hosts: list[bool], result: Any) -> bool:
+        return all(hosts) and all(map(self._is_host_memory, tensors_of(result)))
 
 
 class _RecordingMode(internals.TorchDispatchMode):
@@ -43,7 +43,7 @@ class _RecordingMode(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if internals.schema(operator) is None:
+        if self._recorder.is_paused or internals.schema(operator) is None:
             return operator(*args, **kwargs)
         if types and has_own_dispatch(types):
             return NotImplemented
@@ -53,7 +53,7 @@ class _RecordingMode(internals.TorchDispatchMode):
                 if signature.name != "lift_fresh":
                     self._recorder.meet(tensors_of(args))
                 result = operator(*args, **kwargs)
-                self._recorder.viewed(signature, args, result)
+                self._recorder.viewed(signature, result)
                 return result
             call = Call(signature, args, kwargs)
             inputs = self._recorder.meet(call.tensors)

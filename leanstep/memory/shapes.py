@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from leanstep.memory import cpu_kernels
-from leanstep.memory.calls import Call, tensors_of
+from leanstep.memory.calls import Call, mapped
 from leanstep.memory.cuda import shapes as cuda_shapes
 from leanstep.memory.phantoms import CPU, phantom_storage
+from leanstep.memory.scratch import layout_of
 from leanstep.memory.target import Target
 
 _LARGEST_CACHE = 100_000
@@ -80,7 +81,27 @@ def _grouped_product(call: Call) -> Tensor:
     return torch.empty(shape, dtype=call["out_dtype"] or left.dtype, device=_META)
 
 
+def _convolution(call: Call) -> Tensor:
+    """torch's meta kernel forgets that channels stay last."""
+    return run_on_meta(call).contiguous(memory_format=layout_of(call["input"], call["weight"]))
+
+
+def _convolution_backward(call: Call) -> tuple[Tensor | None, ...]:
+    source, weight, gradient = call["input"], call["weight"], call["grad_output"]
+    layout = layout_of(source, weight)
+    gradients = (
+        torch.empty(source.shape, dtype=source.dtype, device=_META, memory_format=layout),
+        torch.empty(weight.shape, dtype=weight.dtype, device=_META, memory_format=layout),
+        torch.empty(gradient.shape[1], dtype=gradient.dtype, device=_META),
+    )
+    return tuple(
+        made if wanted else None for made, wanted in zip(gradients, call["output_mask"], strict=True)
+    )
+
+
 _RULES: dict[str, Callable[[Call], Any]] = {
+    "convolution": _convolution,
+    "convolution_backward": _convolution_backward,
     "_ctc_loss_backward": _like("log_probs"),
     "_grouped_mm": _grouped_product,
 }
@@ -101,37 +122,25 @@ def describe(result: Any, arguments: list[Tensor]) -> Results:
     storages: dict[torch.UntypedStorage, int] = {}
     layouts: list[Layout] = []
 
-    def reduce(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)([reduce(item) for item in value])
-        if not isinstance(value, Tensor):
-            return value
-        if id(value) in positions:
-            return Argument(positions[id(value)])
-        storage = value.untyped_storage()
+    def reduce(tensor: Tensor) -> Argument | Layout:
+        if id(tensor) in positions:
+            return Argument(positions[id(tensor)])
+        storage = tensor.untyped_storage()
         number = storages.setdefault(storage, len(storages))
-        offset = int(value.storage_offset())
-        layouts.append(Layout(value.shape, value.stride(), offset, value.dtype, storage.nbytes(), number))
+        offset = int(tensor.storage_offset())
+        layouts.append(Layout(tensor.shape, tensor.stride(), offset, tensor.dtype, storage.nbytes(), number))
         return layouts[-1]
 
-    return Results(reduce(result), tuple(layouts))
+    return Results(mapped(reduce, result), tuple(layouts))
 
 
 def _work_out(call: Call, target: Target) -> Results:
     if rule := _rule_for(call, target):
         return describe(rule(call), [])
-    stand_ins: list[Tensor] = []
-
-    def stand_in(tensor: Tensor) -> Tensor:
-        stand_ins.append(meta_like(tensor))
-        return stand_ins[-1]
-
-    kwargs_first = tensors_of(list(call.kwargs.values()))
-    result = call.run_on(stand_in, **_meta_options(call))
-    in_call_order = stand_ins[len(kwargs_first) :] + stand_ins[: len(kwargs_first)]
-    if call.signature.outs:
-        return describe(result, [])
-    return describe(result, in_call_order if call.signature.written else [])
+    stand_ins = {id(tensor): meta_like(tensor) for tensor in call.tensors}
+    result = call.run_on(lambda tensor: stand_ins[id(tensor)], **_meta_options(call))
+    returns_arguments = call.signature.written and not call.signature.outs
+    return describe(result, [stand_ins[id(tensor)] for tensor in call.tensors] if returns_arguments else [])
 
 
 _caches: dict[bool, dict[Any, Results]] = {False: {}, True: {}}
@@ -149,21 +158,17 @@ def results_of(call: Call, target: Target) -> Results:
 
 
 def phantoms_for(results: Results, arguments: list[Tensor]) -> Any:
-    storages: dict[int, torch.UntypedStorage] = {}
+    return _built(results.template, arguments, {})
 
-    def build(value: Any) -> Any:
-        kind = type(value)
-        if kind is Layout:
-            storage = storages.get(value.storage)
-            if storage is None:
-                storage = storages[value.storage] = phantom_storage(value.storage_bytes)
-            empty = torch.empty(0, dtype=value.dtype, device=CPU)
-            return empty.set_(storage, value.offset, value.shape, value.stride)
-        if kind is Argument:
-            return arguments[value.position]
-        return kind([build(item) for item in value]) if kind is tuple or kind is list else value
 
-    try:
-        return build(results.template)
-    finally:
-        del build  # it refers to itself, and the cycle would keep these tensors alive
+def _built(value: Any, arguments: list[Tensor], storages: dict[int, torch.UntypedStorage]) -> Any:
+    kind = type(value)
+    if kind is Layout:
+        storage = storages.get(value.storage)
+        if storage is None:
+            storage = storages[value.storage] = phantom_storage(value.storage_bytes)
+        empty = torch.empty(0, dtype=value.dtype, device=CPU)
+        return empty.set_(storage, value.offset, value.shape, value.stride)
+    if kind is Argument:
+        return arguments[value.position]
+    return kind([_built(item, arguments, storages) for item in value]) if kind in (tuple, list) else value

@@ -20,11 +20,12 @@ from leanstep.memory.cuda.redirect import cuda_redirected
 from leanstep.memory.executor import Executor
 from leanstep.memory.ledger import Ledger
 from leanstep.memory.pretrained import weights_not_loaded
+from leanstep.memory.python_calls import PythonCalls
 from leanstep.memory.target import Target, current_target
 from leanstep.memory.twins import Twins
 from leanstep.workload import Workload
 
-LONGEST_STEP = 400_000  # operators between two steps' starts, views included
+LONGEST_STEP = 250_000  # operators in one forward pass, backward pass and update, views included
 _OPERATORS_TO_BLAME_A_GUESS = 3
 
 
@@ -38,22 +39,13 @@ class Simulation(Ledger):
         self.executor = Executor(target, self.assume, building=building)
         self.twins = Twins(self.executor.values, undo)
         self.operators = 0
-        self._has_real_card = hardware.is_cuda and hardware.present
+        self.protects = not building
         self._last_guess: tuple[int, str] | None = None
-        self.is_paused = False
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Operators in here are real and are not recorded. They must not be given phantoms."""
-        before, self.is_paused = self.is_paused, True
-        try:
-            yield
-        finally:
-            self.is_paused = before
 
     def note(self, kind: str, value: Any = None) -> None:
         if kind == "step":
             gc.collect(0)  # the collector is off, so this frees every cycle since the last step
+        if kind == "step" or (kind == "phase" and value == "forward"):
             self.operators, self._last_guess = 0, None
         super().note(kind, value)
 
@@ -65,8 +57,15 @@ class Simulation(Ledger):
         with internals.unobserved():
             self.twins.swap(tensor, keep_values=not tensor.requires_grad)
 
+    def guard(self, tensor: Tensor) -> None:
+        with internals.unobserved():
+            self.twins.guard(tensor)
+
     def _met_stranger(self, tensor: Tensor) -> None:
-        self.twins.guard_gradient(tensor)
+        if self.protects:
+            with internals.unobserved():
+                self.twins.guard(tensor)
+                self.twins.guard_gradient(tensor)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -129,6 +128,9 @@ class _PhantomMode(internals.TorchDispatchMode):
                     "traces. Plan a shorter sequence or fewer layers, or pass plan= to skip planning."
                 )
         with internals.no_function_modes(), internals.no_dispatch_modes():
+            if simulation is not None and (signature.reshapes_in_place or signature.outs):
+                for tensor in tensors_of([*args[:1], *kwargs.values()]):
+                    simulation.guard(tensor)
             if signature.is_view:
                 return self._view(signature, args, kwargs)
             device = kwargs.get("device")
@@ -158,7 +160,7 @@ class _PhantomMode(internals.TorchDispatchMode):
         else:
             result = signature.operator(*args, **kwargs)
         if simulation is not None:
-            simulation.viewed(signature, args, result)
+            simulation.viewed(signature, result)
         return result
 
 
@@ -171,6 +173,8 @@ def _phantom_mode(target: Target, executor: Executor, simulation: Simulation | N
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if target.is_cuda:
             stack.enter_context(cuda_redirected(simulation))
+        elif simulation is not None:
+            stack.enter_context(PythonCalls(simulation))
         stack.enter_context(_PhantomMode(executor, simulation))
         yield
 

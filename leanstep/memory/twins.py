@@ -1,9 +1,6 @@
 """Swaps the user's tensors for stand-ins, and puts everything back."""
 
 import copy
-import functools
-import types
-from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,36 +11,9 @@ from leanstep.errors import TraceError
 from leanstep.memory import internals
 from leanstep.memory.phantoms import CPU, phantom_like, view_on
 from leanstep.memory.values import Values, is_small, twin_storage
-from leanstep.snapshot import Attributes, RandomState, global_generators
+from leanstep.snapshot import Attributes, RandomState, global_generators, within_reach
 from leanstep.trees import map_tensors
 from leanstep.workload import Workload
-
-
-def _within_reach(function: Any, depth: int = 2) -> Iterator[Any]:
-    """What a loss function can change or use besides its arguments: a teacher, a queue, a counter."""
-    if isinstance(function, functools.partial):
-        found = [function.func, *function.args, *function.keywords.values()]
-    elif isinstance(function, types.MethodType):
-        found = [function.__func__, function.__self__]
-    elif isinstance(function, types.FunctionType):
-        found = [function.__globals__.get(name) for name in function.__code__.co_names]
-        for cell in function.__closure__ or ():
-            try:
-                found.append(cell.cell_contents)
-            except ValueError:  # not assigned yet
-                continue
-    elif isinstance(function, nn.Module):
-        found = []
-        yield function
-    elif callable(function) and not isinstance(function, type) and hasattr(function, "__dict__"):
-        found = []
-        yield vars(function)
-    else:
-        found = []
-        if not isinstance(function, types.ModuleType | type):
-            yield function
-    for item in found if depth else ():
-        yield from _within_reach(item, depth - 1)
 
 
 class Twins:
@@ -51,7 +21,7 @@ class Twins:
         self._values, self._undo = values, undo
         self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         self._swapped: set[int] = set()
-        self._guarded: set[int] = set()
+        self._remembered: set[int] = set()
 
     def twin(self, tensor: Tensor, *, keep_values: bool = True) -> Tensor:
         """Tensors that share a storage get twins that do."""
@@ -89,35 +59,37 @@ class Twins:
 
     def swap(self, tensor: Tensor, *, keep_values: bool) -> None:
         """Point the tensor itself at a twin, so that every reference to it follows."""
-        if (
-            id(tensor) in self._swapped
-            or not tensor.is_leaf
-            or tensor.layout is not torch.strided
-            or tensor.is_inference()
-        ):
-            return
-        self._swapped.add(id(tensor))
-        twin = self.twin(tensor, keep_values=keep_values)
-        self._guarded.add(id(tensor))
-        self._undo.callback(_put_back, tensor, tensor.data, tensor.grad, tensor.requires_grad)
-        tensor.grad = None
-        tensor.data = twin
+        if id(tensor) not in self._swapped and tensor.is_leaf and tensor.layout is torch.strided:
+            twin = self.twin(tensor, keep_values=keep_values)
+            self._swapped.add(id(tensor))
+            self._remember(tensor)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.grad = None
+                tensor.data = view_on(twin.untyped_storage(), twin)
+
+    def guard(self, tensor: Tensor) -> None:
+        """The step may be about to give one of the user's other tensors a gradient, or other data."""
+        is_users = any(self._values.is_users(part) for part in internals.dense_parts(tensor))
+        if is_users and tensor.is_leaf:
+            self._remember(tensor)
 
     def guard_gradient(self, tensor: Tensor) -> None:
-        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._guarded:
-            self._guarded.add(id(tensor))
-            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+        """For a weight outside the model, which may itself be a phantom."""
+        if tensor.requires_grad and tensor.is_leaf:
+            self._remember(tensor)
+
+    def _remember(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._remembered:
+            self._remembered.add(id(tensor))
+            data = tensor.data if tensor.layout in (torch.strided, torch.sparse_coo) else None
+            self._undo.callback(_put_back, tensor, data, tensor.grad, tensor.requires_grad)
 
     def swap_workload(self, workload: Workload) -> None:
         parameters = workload.parameters()
         if any(map(nn.parameter.is_lazy, parameters)):
             raise TraceError("The model has lazy layers with no shapes yet. Run one batch through it first.")
-        nearby = [item for hook in (workload.loss_fn, workload.on_gradients) for item in _within_reach(hook)]
-        models = dict.fromkeys([workload.model, *(item for item in nearby if isinstance(item, nn.Module))])
-        attributes = Attributes(
-            (named for model in models for named in model.named_modules()),
-            (item for item in nearby if not isinstance(item, nn.Module | Tensor)),
-        )
+        modules, others = workload.surroundings()
+        attributes = Attributes(modules, [*others, *within_reach(workload.on_gradients)])
         self._undo.callback(attributes.restore)
         self._undo.callback(RandomState([*global_generators(CPU), *attributes.generators]).restore)
         buffers = list(workload.model.buffers())
@@ -150,13 +122,14 @@ class Twins:
         self._storages.clear()
 
 
-def _put_back(tensor: Tensor, data: Tensor, grad: Tensor | None, requires_grad: bool) -> None:
-    if not tensor.is_leaf:  # a buffer that was written from a tensor with a graph
-        tensor.detach_()
-    tensor.grad = None
-    tensor.data = data
-    tensor.requires_grad_(requires_grad)
-    tensor.grad = grad
+def _put_back(tensor: Tensor, data: Tensor | None, grad: Tensor | None, requires_grad: bool) -> None:
+    with internals.unobserved(), torch.inference_mode(tensor.is_inference()):
+        if not tensor.is_leaf and internals.base_of(tensor) is tensor:
+            tensor.detach_()  # a buffer that was written from a tensor with a graph
+        if data is not None:
+            tensor.data = data
+        if tensor.is_leaf:
+            tensor.requires_grad_(requires_grad).grad = grad
 
 
 def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:

@@ -49,6 +49,10 @@ class Values:
     def is_foreign(self, storage: torch.UntypedStorage) -> bool:
         return self._protect and storage.__dict__.get(_OWNER) is not self._token
 
+    def is_users(self, tensor: Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        return self.is_foreign(storage) and not is_phantom_storage(storage)
+
     def known(self, tensor: Tensor) -> bool:
         if tensor.layout is not torch.strided:
             return all(self.known(part) for part in internals.dense_parts(tensor))

@@ -80,6 +80,10 @@ def _cudnn_can(call: Attention, capability: tuple[int, int]) -> bool:
         return False
     if torch.are_deterministic_algorithms_enabled() or call.key.shape[2] == 1:
         return False
+    if call.query.shape[2] == 1 and call.dropout:
+        return False
+    if call.mask is not None and call.mask.dim() == 3:
+        return False
     widest = 256 if capability == (9, 0) else 128
     return all(t.shape[-1] % 8 == 0 and t.shape[-1] <= widest for t in (call.query, call.value))
 

@@ -12,6 +12,7 @@ from leanstep.memory import internals
 from leanstep.memory.cuda.attention import attend
 from leanstep.memory.cuda.autocast import autocast_kernels, cast
 from leanstep.memory.internals import aten, run_composite
+from leanstep.memory.scratch import layout_of
 from leanstep.memory.target import Target
 
 _RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
@@ -37,6 +38,24 @@ def _softmax(fused: Any, plain: Any, source: Tensor, dim: int, dtype: torch.dtyp
     if source.dtype is torch.float16 and dtype is torch.float32:
         return fused(source, dim, True)
     return run_composite(plain, source, dim, dtype)
+
+
+def _batch_norm(
+    source: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, train: bool, *rest: Any
+) -> Tensor:
+    """cuDNN takes, and so keeps, a dense copy of a strided input."""
+    momentum, eps, cudnn_enabled = rest
+    has_all = weight is not None and bias is not None and (train or mean is not None)
+    if not (
+        cudnn_enabled
+        and has_all
+        and source.dim() > 2
+        and source.numel()
+        and source.dtype is not torch.bfloat16
+    ):
+        return run_composite(aten.batch_norm.default, source, weight, bias, mean, variance, train, *rest)
+    dense = source.contiguous(memory_format=layout_of(source))
+    return aten.cudnn_batch_norm(dense, weight, bias, mean, variance, train, momentum, eps)[0]
 
 
 def _max_pool1d(*args: Any) -> Tensor:
@@ -89,6 +108,7 @@ def _composite_kernels(target: Target) -> dict[str, Callable[..., Any]]:
         "rms_norm": _rms_norm,
         "softmax.int": functools.partial(_softmax, aten._softmax, aten.softmax.int),
         "log_softmax.int": functools.partial(_softmax, aten._log_softmax, aten.log_softmax.int),
+        "batch_norm": _batch_norm,
         "max_pool1d": _max_pool1d,
         "lstm_cell": _lstm_cell,
         "gru_cell": _gru_cell,

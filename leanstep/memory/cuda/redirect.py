@@ -3,27 +3,16 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from leanstep import marks
 from leanstep.memory import internals
 from leanstep.memory.calls import tensors_of
-from leanstep.memory.phantoms import CPU, is_phantom
-
-_READS_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
-
-
-class Guests(Protocol):
-    is_paused: bool
-
-    def take_in(self, tensor: Tensor) -> None:
-        """A real CUDA tensor is about to be used."""
-
-    def assume(self, text: str, uncertain_bytes: int) -> None: ...
+from leanstep.memory.phantoms import CPU
+from leanstep.memory.python_calls import Host, PythonCalls
 
 
 def _names_cuda(device: Any) -> bool:
@@ -42,35 +31,27 @@ def _moved(tensor: Tensor, *, to_host: bool) -> Tensor:
     return (marks.put_on_host(copy) if to_host else copy).copy_(tensor)
 
 
-class Redirect(TorchFunctionMode):
-    def __init__(self, guests: Guests | None) -> None:
-        super().__init__()
-        self._guests = guests
-        self._meets_cuda = guests is not None and torch.cuda.is_initialized()
+class Redirect(PythonCalls):
+    def __init__(self, host: Host | None) -> None:
+        super().__init__(host)
+        self._meets_cuda = torch.cuda.is_initialized()
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self._guests is not None and self._guests.is_paused:
-            return function(*args, **kwargs)
-        if self._meets_cuda and self._guests is not None:
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._meets_cuda and self._host is not None:
             for tensor in tensors_of((*args, *kwargs.values())):
                 if tensor.is_cuda:
-                    self._guests.take_in(tensor)
+                    self._host.take_in(tensor)
         if function is Tensor.to:
             return self._to(args, kwargs)
         if function is Tensor.cuda:
             return _moved(args[0], to_host=False)
-        if function is Tensor.cpu:
-            return _moved(args[0], to_host=True)
-        if function is Tensor.pin_memory:
+        if function is Tensor.cpu or function is Tensor.pin_memory:
             return _moved(args[0], to_host=True)
         if kwargs:
             if _names_cuda(kwargs.get("device")):
                 kwargs = kwargs | {"device": CPU}
             if kwargs.get("pin_memory"):
                 return marks.put_on_host(function(*args, **(kwargs | {"pin_memory": False})))
-        if function in _READS_MEMORY and self._guests is not None and is_phantom(args[0]):
-            self._guests.assume("Values read into Python or NumPy are not known, and were taken as 0", 0)
         return function(*args, **kwargs)
 
     @staticmethod
@@ -90,8 +71,8 @@ def _for_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def cuda_redirected(guests: Guests | None) -> Iterator[None]:
-    mode = Redirect(guests)
+def cuda_redirected(host: Host | None) -> Iterator[None]:
+    mode = Redirect(host)
     start_autocast, run_backward = torch.autocast.__init__, getattr(*internals.BACKWARD_ENTRY)
 
     @functools.wraps(start_autocast)
@@ -113,17 +94,22 @@ def cuda_redirected(guests: Guests | None) -> Iterator[None]:
         internals.patched(torch, "is_autocast_enabled", _for_the_cpu(torch.is_autocast_enabled)),
         internals.patched(torch, "get_autocast_dtype", _for_the_cpu(torch.get_autocast_dtype)),
         internals.patched(*internals.BACKWARD_ENTRY, backward_in_mode),
-        internals.patched(torch.nn.Module, "to", _module_to(torch.nn.Module.to)),
+        internals.patched(torch.nn.Module, "to", _given_the_cpu(torch.nn.Module.to)),
+        internals.patched(
+            internals.DeviceContext, "__init__", _given_the_cpu(internals.DeviceContext.__init__)
+        ),
         mode,
     ):
         yield
 
 
-def _module_to(move: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(move)
-    def to(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _given_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a method that takes a device, and that no function mode sees."""
+
+    @functools.wraps(method)
+    def on_cpu(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if args and _names_cuda(args[0]):
             args = (CPU, *args[1:])
-        return move(module, *args, **kwargs)
+        return method(owner, *args, **kwargs)
 
-    return to
+    return on_cpu

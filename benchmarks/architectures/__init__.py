@@ -1,0 +1,1 @@
+"""Models that predictions are compared on, besides the reference workloads."""

@@ -1,0 +1,102 @@
+"""The textbook loop, simulated. Shared by the prediction benchmark and the tests."""
+
+import torch
+
+from benchmarks.architectures import layers, models
+from benchmarks.record import recompute_blocks
+from leanstep import marks
+from leanstep.memory.internals import find_operator
+from leanstep.memory.phantoms import phantom_like
+from leanstep.memory.simulation import simulate, simulate_script, without_data
+from leanstep.trace import Allocation, Note, Release
+from leanstep.workload import Workload
+
+
+def build(name, hardware, batch_size=None):
+    contents = models.load(name)
+    with without_data(hardware):
+        model = contents["build_model"]().train()
+        batch = contents["build_batch"](batch_size or contents["BATCH_SIZE"])
+        return Workload(model, contents["build_optimizer"](model), contents["loss_fn"], batch)
+
+
+def plain_steps(workload, batch, device_type, precision="fp32", steps=2):
+    for _ in range(steps):
+        marks.note("step")
+        marks.note("phase", "forward")
+        with torch.autocast(device_type, layers.PRECISIONS[precision], enabled=precision != "fp32"):
+            loss = workload.loss_fn(workload.model, batch)
+        marks.note("phase", "backward")
+        loss.backward()
+        marks.note("phase", "optimizer")
+        workload.optimizer.step()
+        workload.optimizer.zero_grad()
+
+
+def trace_of(workload, hardware, precision="fp32", *, steps=2, **options):
+    with simulate(workload, hardware, **options) as simulation:
+        plain_steps(workload, simulation.batch, hardware.kind, precision, steps)
+    return simulation.trace()
+
+
+def trace_of_row(row, hardware, steps=2):
+    workload = build(row["workload"], hardware)
+    if row.get("recompute"):
+        recompute_blocks(workload.model)
+    return trace_of(workload, hardware, row["precision"], steps=steps)
+
+
+def predict_case(case, hardware, precision):
+    """The figures of `record.measure_case`, which leave out the BLAS workspaces."""
+    with simulate_script(hardware, attribute=False) as simulation:
+        dtype = layers.run_case(case, hardware.kind, precision, lambda: marks.note("mark"))
+    live, peak, found = 0, 0, []
+    for event in simulation.trace().events:
+        allocation = event.allocation if isinstance(event, Release) else event
+        if isinstance(allocation, Allocation) and not allocation.on_host and "cuBLAS" not in allocation.op:
+            live += allocation.bytes if allocation is event else -allocation.bytes
+            peak = max(peak, live)
+        elif isinstance(event, Note):
+            found.append((live, peak))
+            peak = live
+    return {"dtype": dtype} | {
+        f"{phase}_{figure}": value - found[0][0]
+        for phase, values in zip(("forward", "backward"), found[1:], strict=True)
+        for figure, value in zip(("kept", "peak"), values, strict=True)
+    }
+
+
+def _argument(value):
+    if isinstance(value, list):
+        return [_argument(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "torch" in value:
+        name = value["torch"].removeprefix("torch.")
+        return getattr(torch, name) if name != value["torch"] else torch.device("cpu")
+    dtype = getattr(torch, value["dtype"])
+    return phantom_like(torch.empty_strided(value["shape"], value["stride"], dtype=dtype, device="meta"))
+
+
+def predict_kernel(row, hardware):
+    """One recorded operator call, simulated: its results, and its requests in the form of `record.compact`."""
+    args, kwargs = _argument(row["args"]), {key: _argument(value) for key, value in row["kwargs"].items()}
+    with simulate_script(hardware, attribute=False) as simulation, torch.no_grad():
+        results = find_operator(row["op"])(*args, **kwargs)
+    positions, events = {}, []
+    for event in simulation.trace().events:
+        if isinstance(event, Allocation) and event.op and event.bytes and "cuBLAS" not in event.op:
+            events.append(event.bytes)
+            positions[event] = len(events)
+        elif isinstance(event, Release) and event.allocation in positions:
+            events.append(-positions[event.allocation])
+    return results, events
+
+
+def peak_and_kept(events):
+    live = peak = 0
+    for event in events:
+        if isinstance(event, int):
+            live += event if event > 0 else -events[-event - 1]
+            peak = max(peak, live)
+    return peak, live
