@@ -12,8 +12,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from leanstep import LeanTrainer
-from leanstep.loop.callbacks import EMA, Callback
+from leanstep import EMA, Callback, LeanTrainer
 
 
 class Block(nn.Module):

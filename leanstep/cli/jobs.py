@@ -47,6 +47,10 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
     report.assumptions[:0] = loaded.assumptions
     if report.fits and loaded.workload is not None:
         report.snippet = loaded.advise(_trainer_options(request, report, precision))
+    if request.target.kind == "script" and "weight_streaming" in report.plan["strategies"]:
+        report.assumptions.append(
+            "The script leaves the model on the CPU: remove its .to(device) or .cuda()."
+        )
     if for_bench:
         report.bench = _bench_rows(loaded, hardware, report, precision)
     libraries = [name for name in sys.modules if name.partition(".")[0] in _SHARED_LIBRARIES]

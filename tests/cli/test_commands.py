@@ -119,7 +119,7 @@ def test_a_package_with_relative_imports_a_byte_order_mark_and_crlf(command):
         ("import torch", "raise SystemExit(0)", ["exited", "workload.py:1"]),
         (
             "def loss_fn",
-            "def build_optimizer(model):\n    return torch.optim.SGD(build_model().parameters())\ndef loss_fn",
+            "build_optimizer = lambda model: torch.optim.SGD(build_model().parameters())\ndef loss_fn",
             ["optimizer", "model"],
         ),
     ],

@@ -140,6 +140,41 @@ def test_the_data_set_stays_on_the_host_and_workers_run(command):
     assert run.err.index("side effects happen") < run.err.index("figures")
 
 
+def test_the_plan_leaves_room_for_a_teacher_and_for_data_on_the_gpu(command):
+    source = SET_UP + (
+        "torch.set_default_device('cuda')\n"
+        "teacher = nn.Sequential(nn.Linear(4, 2**22), nn.Linear(2**22, 2)).requires_grad_(False)\n"
+        "data = torch.randn(2**26, 4, generator=torch.Generator('cuda'))\n"
+        "for i in range(0, 80, 8):\n"
+        "    x = data[i : i + 8]\n"
+        "    assert x.is_cuda\n"
+        "    with torch.no_grad():\n        wanted = teacher(x)\n"
+        "    (model(x) - wanted).square().mean().backward()\n"
+        "    optimizer.step()\n"
+    )
+    report = command("plan", write(source), "--gpu", "t4", "--json").report
+    peaks = [report[key]["peak_allocated_bytes"] for key in ("baseline", "chosen")]
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.01)
+    assert peaks[0] > 2**30 + 7 * 2**24 + 2**27  # the data, the teacher, and its widest output
+
+
+def test_a_loop_under_accelerate_keeps_its_settings(command):
+    source = SET_UP + (
+        "from accelerate import Accelerator\n"
+        "accelerator = Accelerator(mixed_precision='bf16', gradient_accumulation_steps=2)\n"
+        "model, optimizer = accelerator.prepare(model, optimizer)\n"
+        "for x in torch.randn(9, 8, 4):\n"
+        "    with accelerator.accumulate(model):\n"
+        "        accelerator.backward(model(x).square().mean())\n"
+        "        if accelerator.sync_gradients:\n"
+        "            accelerator.clip_grad_norm_(model.parameters(), 0.5)\n"
+        "        optimizer.step()\n"
+    )
+    snippet = command("plan", write(source), "--gpu", "a100", "--json").report["snippet"]
+    assert "return model(x).square().mean()\n" in snippet and "2 micro-batches joined" in snippet
+    assert 'mixed_precision="bf16"' in snippet and "max_grad_norm=0.5" in snippet
+
+
 @pytest.mark.parametrize(
     ("source", "reason"),
     [

@@ -1,6 +1,7 @@
 """The change that moves a script to LeanTrainer, as a diff of the script itself."""
 
 import ast
+import contextlib
 from dataclasses import dataclass
 
 from leanstep.targets.loaded import format_call, loop_advice
@@ -10,6 +11,7 @@ from leanstep.targets.script.inputs import Scope
 from leanstep.targets.script.slicing import Site, parsed, siblings
 from leanstep.targets.syntax import LOOPS, bound_names, read_names, walk_scope
 
+_USES_GRADIENTS = "{} uses the gradients: do that in LeanTrainer(on_gradients=...)."
 _PLAIN = (int, float, str, bool, type(None))
 
 
@@ -26,25 +28,35 @@ class _Home:
 
 
 def advise(step: Captured, options: list[str]) -> str:
-    if step.habits.max_grad_norm is not None:
-        options = [*options, f"max_grad_norm={_clip_limit(step)}"]
-    if home := _find_home(step):
-        try:
+    habits = step.habits
+    home = None if habits.uses_accelerate else _find_home(step)
+    if habits.max_grad_norm is not None:
+        options = [*options, f"max_grad_norm={_clip_limit(step, home)}"]
+    if home is not None:
+        with contextlib.suppress(SyntaxError, _NoDiffError):
             return _Move(step, home).diff(options)
-        except (SyntaxError, _NoDiffError):
-            pass
-    size = f", {step.pieces} of its micro-batches joined" if step.joins else ""
-    comment = f"# For the step at {step.forward.site}. A batch is {pack(list(step.inputs.batch))}{size}.\n"
-    return loop_advice(["loss_fn"], comment + step.define("loss_fn", [], {}))(options)
+    size = f", {step.pieces} micro-batches joined" if step.joins else ""
+    notes = [
+        f"For the step at {step.forward.site}. A batch is {pack(list(step.inputs.batch))}{size}.",
+        *step.notes,
+    ]
+    if len(step.models) > 1:
+        notes.append(f"The model is torch.nn.ModuleList([{', '.join(step.models)}]).")
+    for site in dict.fromkeys(str(stack[0]) for stack in habits.sites["gradients"]):
+        notes.append(_USES_GRADIENTS.format(site))
+    if habits.uses_accelerate:
+        notes.append("Leave out prepare(), and the Accelerator's precision and accumulation settings.")
+        options = [*options, "accelerator=accelerator"]
+    comments = "".join(f"# {note}\n" for note in notes)
+    return loop_advice(["loss_fn"], comments + step.define("loss_fn", [], {}))(options)
 
 
-def _clip_limit(step: Captured) -> str:
+def _clip_limit(step: Captured, home: _Home | None) -> str:
     """The script's own setting, if the trainer is sure to see it; else its value in this run."""
     site = step.habits.sites["clip"][0][0]
     calls = (node for node in ast.walk(site.path[-1]) if isinstance(node, ast.Call))
     call = next((call for call in calls if "clip_grad_norm" in ast.unparse(call.func)), None)
     given = [*call.args[1:2], *(k.value for k in call.keywords if k.arg == "max_norm")] if call else []
-    home = _find_home(step)
     if given and home and site.code is step.forward.site.code:
         here, there = step.inputs.scopes[0].identities, home.scope.identities
         in_loop = set(bound_names(home.loop))
@@ -224,7 +236,7 @@ class _Move:
             site = next((site for site in stack if site.code is own.code), None)
             apart = [s for s in site.path if s not in (*own.path, *update.path)] if site else []
             if not apart or not self._can_move(apart[0]):
-                self.notes.append(f"{stack[0]} uses the gradients: do that in LeanTrainer(on_gradients=...).")
+                self.notes.append(_USES_GRADIENTS.format(stack[0]))
             else:
                 statements[apart[0]] = None
         for statement in statements:

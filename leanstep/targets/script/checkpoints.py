@@ -43,6 +43,7 @@ class Checkpoints:
             (io, "open", self._open),
             *((os, name, self._remove) for name in ("remove", "unlink")),
             *((os, name, self._move) for name in ("rename", "replace")),
+            (shutil, "rmtree", self._remove_tree),
             *((shutil, name, self._copy) for name in ("copy", "copy2", "copyfile")),
         ]
         with ExitStack() as stack:
@@ -93,6 +94,11 @@ class Checkpoints:
         full = _path_of(path)
         if dir_fd is not None or not (full in self.unwritten or self._is_old_checkpoint(full)):
             real(path, dir_fd=dir_fd)
+
+    def _remove_tree(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+        if not any(map(self._is_old_checkpoint, files)):
+            real(path, *args, **kwargs)
 
     def _move(self, real: Any, src: Any, dst: Any, **kwargs: Any) -> None:
         if not self._is_old_checkpoint(_path_of(src)):

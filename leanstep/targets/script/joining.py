@@ -19,7 +19,6 @@ from leanstep.survey.survey import Survey
 from leanstep.survey.world import DryRun
 from leanstep.targets.script.capture import Captured
 from leanstep.targets.script.slicing import UnsupportedError
-from leanstep.targets.syntax import last_name
 from leanstep.workload import Workload
 
 
@@ -37,7 +36,7 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
         raise
     if "nothing" in cut.divisors:  # sums add up by themselves, and any division stays
         joined = replace(step, joins=True)
-    elif divisor is None and not _library_divides(step):
+    elif divisor is None and not step.habits.uses_accelerate:  # which divides in its backward()
         joined.loss = ast.BinOp(joined.loss, ast.Mult(), ast.Constant(step.pieces))
         joined.loss_suffix = f" / {step.pieces}"
     if step.pieces == 1:
@@ -56,13 +55,6 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
         joined.notes = ["The micro-batches differ in shape: pad them to one length, or torch.cat fails."]
         assumptions.append("Its micro-batches differ in shape, and all were taken as the largest seen.")
     return joined, assumptions
-
-
-def _library_divides(step: Captured) -> bool:
-    calls = (node for node in ast.walk(step.forward.site.path[-1]) if isinstance(node, ast.Call))
-    return any(
-        last_name(call.func) == "backward" and "accelerator" in ast.unparse(call.func) for call in calls
-    )
 
 
 def _exact_cut(step: Captured, hardware: Hardware) -> Cut:

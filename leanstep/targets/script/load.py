@@ -3,6 +3,8 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,18 +20,18 @@ from leanstep.report import Footprint
 from leanstep.targets.loaded import Loaded
 from leanstep.targets.request import Request
 from leanstep.targets.script.advice import advise
-from leanstep.targets.script.capture import Captured, capture
+from leanstep.targets.script.capture import capture
 from leanstep.targets.script.joining import join_pieces
 from leanstep.targets.script.observer import Habits
 from leanstep.targets.script.pretend import pretending
 from leanstep.targets.script.run import Deadline, run_script
 from leanstep.targets.script.slicing import UnsupportedError
 from leanstep.targets.script.stage import CountedStage, SharedStage, Stage
-from leanstep.targets.script.tidy import training_only
+from leanstep.targets.script.tidy import lasting_bytes, training_only
 from leanstep.trace import Trace
 from leanstep.trees import tensors_in
-from leanstep.units import format_size
-from leanstep.workload import Workload
+from leanstep.units import MIB, format_size
+from leanstep.workload import LossFn, Workload
 
 _LEFT_OUT = {
     "compile": "torch.compile was left out: the figures are for eager mode. Compiled code often needs less.",
@@ -61,8 +63,19 @@ def load_script(
     except UnsupportedError as error:
         loaded.reason = f"LeanTrainer cannot run this loop: {error}."
         return loaded
+    outside = list(step.inputs.constants.values())
+    own = {
+        t.untyped_storage() for t in _tensors_held([workload.model, *outside]) if t.layout is torch.strided
+    }
+    if hardware.is_cuda and not real and (rest := lasting_bytes(baseline) - sum(map(len, own))) > MIB:
+        outside.append(ballast := phantom_like(torch.empty(rest, dtype=torch.uint8, device="meta")))
+        workload = replace(workload, loss_fn=functools.partial(_holding, ballast, workload.loss_fn))
+        more.append(
+            f"The script keeps {format_size(rest)} more on the GPU, such as data or a copy of the model. "
+            "The plan leaves room for it, under buffers."
+        )
     if fill:
-        _fill(workload, step, torch.device(request.device or hardware.kind))
+        _fill(workload, outside, torch.device(request.device or hardware.kind))
     loaded.workload, loaded.advise = workload, functools.partial(advise, step)
     loaded.assumptions += more
     return loaded
@@ -88,7 +101,7 @@ def _watch(
 ) -> tuple[Habits, Trace, Stage]:
     on_real_gpu = real and hardware.is_cuda
     with record(request.device or hardware.kind) if real else simulate_script(hardware) as ledger:
-        stage = Stage(ledger) if on_real_gpu else SharedStage(ledger)
+        stage = Stage(ledger) if on_real_gpu else SharedStage(ledger, is_cuda=hardware.is_cuda)
         habits = run_script(request, stage, deadline, pretending(hardware, left_out, real_gpu=on_real_gpu))
     assert stage.trace is not None
     return habits, stage.trace, stage
@@ -121,11 +134,16 @@ def _try_out(workload: Workload, hardware: Hardware) -> None:
         raise UnsupportedError(f"its loss statements fail outside the loop ({cause})") from None
 
 
-def _fill(workload: Workload, step: Captured, device: torch.device) -> None:
+def _holding(ballast: Tensor, loss_fn: LossFn, model: nn.Module, batch: Any) -> Any:
+    ballast.view(-1)  # a trace counts every tensor that the step touches
+    return loss_fn(model, batch)
+
+
+def _fill(workload: Workload, outside: list[object], device: torch.device) -> None:
     """Memory and time depend on shapes. Small numbers keep the arithmetic finite."""
     workload.optimizer.state.clear()
     own = {*workload.parameters(), *workload.model.buffers(), *tensors_in(workload.batch)}
-    for tensor in dict.fromkeys([*own, *_tensors_held([workload.model, *step.inputs.constants.values()])]):
+    for tensor in dict.fromkeys([*own, *_tensors_held([workload.model, *outside])]):
         if tensor.is_leaf:
             tensor.grad = None
         if is_phantom(tensor):

@@ -1,5 +1,6 @@
 """Follow a script's loop through two updates: its phases, its habits, and where each part is written."""
 
+import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
@@ -49,8 +50,8 @@ class Habits:
     sites: dict[str, list[list[Site]]] = field(default_factory=lambda: defaultdict(list))  # stacks, by role
     precision: str | None = None
     max_grad_norm: float | None = None
-    clipped: set[int] = field(default_factory=set)
     obstacle: str = ""  # the first thing seen that LeanTrainer cannot do
+    uses_accelerate: bool = False
     sets_rate_late: bool = False
     forward: Forward | None = None
     inputs: Inputs | None = None  # of the largest micro-batch
@@ -63,6 +64,7 @@ class Observer(TorchFunctionMode):
         self.habits = Habits()
         self._stage, self._on_backward = stage, on_backward
         self._depth = 0  # inside a module, a backward pass, an update or our own work
+        self._undo = ExitStack()
         self._phase = "setup"
         self._step_is_open = False
         self._passes = 0  # since the last update
@@ -93,14 +95,17 @@ class Observer(TorchFunctionMode):
             (torch.nn.utils.clip_grad, "clip_grad_norm_", self._clip),
             *((owner, name, self._plumbing) for owner, name in plumbing),
         ]
-        with ExitStack() as stack:
+        with self._undo as stack:
             for owner, name, hook in hooks:
-                stack.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
+                self._hook(owner, name, hook)
             stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
             stack.enter_context(register_optimizer_step_post_hook(self._after_step))
             stack.enter_context(self._stage.recording(on=False))
             stack.enter_context(self)
             yield
+
+    def _hook(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        self._undo.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
 
     def finish(self) -> None:
         """The script has ended: an update by hand is known only once nothing else follows."""
@@ -134,6 +139,7 @@ class Observer(TorchFunctionMode):
                 self._written = self._written or not written.isdisjoint(self._weights.values())
             uses_weights = torch.is_grad_enabled() and _mixes_weights_and_data(func, operands(args, kwargs))
         if uses_weights:  # a forward pass that calls no module
+            self._note_forward_site()
             self._begin_forward()
         return self._stage.run(func, args, kwargs)
 
@@ -146,6 +152,7 @@ class Observer(TorchFunctionMode):
         habits = self.habits
         with self._inside():
             trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+            self._note_forward_site()  # a frozen teacher's pass belongs in loss_fn too
             if trains:
                 self._begin_forward()
                 habits.modules[module] = None
@@ -159,8 +166,6 @@ class Observer(TorchFunctionMode):
     def _begin_forward(self) -> None:
         if self.done:
             raise Stop
-        if not self.habits.backward_passes:
-            self._forward_sites.update(map(Site.of, user_frames(sys._getframe())))
         if self._phase == "forward":
             return
         self._end_manual_update()
@@ -170,6 +175,10 @@ class Observer(TorchFunctionMode):
             marks.note("step")
         self._enter("forward")
         self._rates = self._learning_rates()
+
+    def _note_forward_site(self) -> None:
+        if not self.habits.backward_passes:
+            self._forward_sites.update(map(Site.of, user_frames(sys._getframe())))
 
     def _enter(self, phase: str) -> None:
         self._phase = phase
@@ -238,14 +247,27 @@ class Observer(TorchFunctionMode):
     def _read_source(self) -> None:
         frame = sys._getframe(1)  # not our own, which would hold itself and so the script's tensors
         self.habits.forward = find_forward(user_frames(frame), self._forward_sites)
+        packages = [str(f.f_globals.get("__name__")).partition(".")[0] for f in frames_from(frame)]
+        self.habits.uses_accelerate = "accelerate" in packages
+        if self.habits.uses_accelerate:
+            self._follow_accelerate(sys.modules["accelerate"])
         if self.habits.forward is None:
-            packages = [str(f.f_globals.get("__name__")).partition(".")[0] for f in frames_from(frame)]
             library = next((name for name in packages if name in _LOOP_LIBRARIES), None)
             self._object(
                 f"its loop is inside {library}"
                 if library
                 else "no one function of it runs both the model and backward()"
             )
+
+    def _follow_accelerate(self, accelerate: Any) -> None:
+        """Its autocast is inside the model's forward, and it clips with code of its own."""
+
+        def clip(real: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._clip(functools.partial(real, accelerator), *args, **kwargs)
+
+        self._hook(accelerate.Accelerator, "clip_grad_norm_", clip)
+        if (precision := accelerate.state.AcceleratorState().mixed_precision) in _HALF_TYPES.values():
+            self.habits.precision = precision
 
     def _grad(self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = inputs if isinstance(inputs, Tensor | dict) else list(inputs)
@@ -288,7 +310,7 @@ class Observer(TorchFunctionMode):
             if any(callable(value) for value in (*args[1:], *kwargs.values())):
                 self._object(f"it passes a closure to {type(optimizer).__name__}.step()")
                 return  # the forward and backward passes are still to come
-            self.habits.sets_rate_late |= self._rates != self._learning_rates()
+            self.habits.sets_rate_late = self._rates != self._learning_rates()
             self._enter("optimizer")
         scope = ExitStack()
         scope.enter_context(self._inside())

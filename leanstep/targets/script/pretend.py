@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch.utils._device import DeviceContext
+from torch.utils import _device
 from torch.utils.data import DataLoader
 
 from leanstep.hardware import Hardware
@@ -33,6 +33,11 @@ class _Inert(contextlib.nullcontext[Any]):
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: self
+
+
+def has_default_device() -> bool:
+    """Inside `with torch.device(...)`, or after `torch.set_default_device`."""
+    return _device.CURRENT_DEVICE is not None
 
 
 def _answers(hardware: Hardware) -> dict[str, Any]:
@@ -74,10 +79,20 @@ def _answering(real: Any, answer: Any) -> Any:
     if not isinstance(real, type):
         return functools.wraps(real)(ask)
 
-    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
-        return answer if is_user_file(sys._getframe(1).f_code.co_filename) else real(*args, **kwargs)
+    def make(*args: Any, **kwargs: Any) -> Any:
+        return answer if is_user_file(sys._getframe(2).f_code.co_filename) else real(*args, **kwargs)
 
-    return type(real.__name__, (real,), {"__new__": new})  # still a class, for annotations and isinstance
+    return _made_by(real, make)
+
+
+def _made_by(real: type, make: Callable[..., Any]) -> type:
+    """Still a class, since annotations and isinstance need one."""
+    methods = {
+        "__call__": lambda cls, *args, **kwargs: make(*args, **kwargs),
+        "__instancecheck__": lambda cls, value: isinstance(value, real),
+    }
+    made: type = type("Pretended", (type(real),), methods)(real.__name__, (real,), {})
+    return made
 
 
 @contextlib.contextmanager
@@ -95,9 +110,6 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
     def scaler(real: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         real(self, "cpu", enabled=False)  # it holds two numbers, and nothing overflows here
 
-    def default_device(real: Any, self: Any, device: Any) -> None:
-        real(self, "cpu" if hardware.is_cuda and torch.device(device).type == "cuda" else device)
-
     def load(real: Any, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         return real(file, "cpu", *args, **kwargs)
 
@@ -109,7 +121,6 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
     hooks: list[tuple[Any, str, Callable[..., Any]]] = [
         (DataLoader, "__init__", loader),
         (torch.amp.GradScaler, "__init__", scaler),
-        (DeviceContext, "__init__", default_device),
         (torch, "load", load),
         (torch.nn.DataParallel, "__init__", one_replica),
     ]
@@ -117,9 +128,14 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
         stack.enter_context(patch.object(torch, "compile", compile_nothing))
         stack.enter_context(patch.object(torch.nn.Module, "compile", compile_nothing))
         for name, answer in () if real_gpu else _answers(hardware).items():
-            for owner in (torch.cuda, torch.accelerator):
+            for owner in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.accelerator):
                 if hasattr(owner, name):
                     stack.enter_context(patch.object(owner, name, _answering(getattr(owner, name), answer)))
+        if hardware.is_cuda and not real_gpu:
+            generator = torch.Generator
+            stack.enter_context(
+                patch.object(torch, "Generator", _made_by(generator, lambda device=0: generator()))
+            )
         for owner, name, hook in () if real_gpu else hooks:
             stack.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
         yield

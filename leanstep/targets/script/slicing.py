@@ -141,6 +141,8 @@ def _loss_expression(statement: ast.stmt, names: Mapping[str, Any]) -> ast.expr 
                 return receiver.args[0]
             if not call.args:
                 return receiver
+            if isinstance(receiver, ast.Name) and not isinstance(names.get(receiver.id), torch.Tensor):
+                return call.args[0]  # accelerator.backward(loss)
     for argument in (argument for call in calls for argument in call.args):
         value = names.get(root_name(argument.left if isinstance(argument, ast.BinOp) else argument))
         if isinstance(value, torch.Tensor) and value.grad_fn is not None and value.numel() == 1:

@@ -15,14 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import marks
-from leanstep.memory.internals import no_function_modes, unobserved
+from leanstep.memory.internals import no_dispatch_modes, no_function_modes, unobserved
 from leanstep.memory.phantoms import is_phantom, phantom_like
+from leanstep.targets.script.pretend import has_default_device
 from leanstep.targets.script.tidy import EVALUATION, SKIPPED
-from leanstep.targets.user_code import frames_from
+from leanstep.targets.user_code import frames_from, is_user_file
 from leanstep.trace import Trace
 from leanstep.trees import leaves, map_tensors, tensors_in
 
 _PASSES_RUN = 3  # of alike micro-batches: the first has no gradients yet, and by the third all has settled
+_IS_CUDA = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
 
 
 def operands(args: Iterable[Any], kwargs: dict[str, Any]) -> list[Tensor]:
@@ -121,13 +123,14 @@ class CountedStage(Stage):
 class SharedStage(Stage):
     """The CPU is the host, and is the device or stands in for it."""
 
-    def __init__(self, ledger: Any) -> None:
+    def __init__(self, ledger: Any, *, is_cuda: bool) -> None:
         super().__init__(ledger)
+        self._is_cuda = is_cuda
         self._results: dict[Any, tuple[Any, list[bool]]] = {}
 
     @contextmanager
     def recording(self, on: bool = True) -> Iterator[None]:
-        before, self.ledger.is_paused = getattr(self.ledger, "is_paused", False), not on
+        before, self.ledger.is_paused = self.ledger.is_paused, not on
         try:
             yield
         finally:
@@ -140,8 +143,12 @@ class SharedStage(Stage):
             kwargs = kwargs | {"pin_memory": False}
         with unobserved():
             tensors = operands(args, kwargs)
-            if self.is_elsewhere() or not self._is_on_device(function, args, kwargs, tensors):
+            on_host = self.is_elsewhere() or not self._is_on_device(function, args, kwargs, tensors)
+        if on_host:
+            with no_dispatch_modes():
                 return function(*args, **kwargs)
+        if self._is_cuda and function == _IS_CUDA and _is_asked_by_user():
+            return True
         with self.recording():
             if not is_bookkeeping(function):
                 keep = 1 if writes(function) and tensors and not tensors[0].requires_grad else 0
@@ -151,13 +158,13 @@ class SharedStage(Stage):
     def _is_on_device(self, function: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> bool:
         device = args[1] if function is Tensor.to and len(args) > 1 else kwargs.get("device")
         is_cuda = function is Tensor.cuda or type(device) is int or "cuda" in str(_device_or_none(device))
-        self.named_cuda |= is_cuda
+        self.named_cuda |= is_cuda or has_default_device()
         # torch.device("cpu") may be the `.device` of a tensor that only stands in on the CPU.
         if is_cuda or isinstance(device, torch.device) or kwargs.get("requires_grad"):
             return True
         if tensors:
             return any(t.requires_grad or self.ledger.tracks(t) or is_phantom(t) for t in tensors)
-        return _is_building_module()
+        return (device is None and has_default_device()) or _is_building_module()
 
     def _placed(self, value: Any) -> Any:
         if type(value) in (list, tuple) and any(isinstance(item, Tensor) for item in value):
@@ -252,6 +259,11 @@ def _signature(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _device_or_none(value: Any) -> Any:
     return value if isinstance(value, str | torch.device) else None
+
+
+def _is_asked_by_user() -> bool:
+    callers = (f for f in frames_from(sys._getframe()) if not f.f_globals["__name__"].startswith("leanstep."))
+    return is_user_file(next(callers).f_code.co_filename)
 
 
 def _is_building_module() -> bool:

@@ -36,6 +36,20 @@ def training_only(trace: Trace) -> Trace:
     return replace(trace, events=_with_repeats([*events, *(aside or ())]))
 
 
+def lasting_bytes(trace: Trace) -> int:
+    """Device memory from before the first backward pass that is still held at the end."""
+    held: dict[Allocation, None] = {}
+    is_early = True
+    for event in trace.events:
+        if isinstance(event, Note):
+            is_early = is_early and event.value != "backward"
+        elif isinstance(event, Release):
+            held.pop(event.allocation, None)
+        elif isinstance(event, Allocation) and is_early and not event.on_host:
+            held[event] = None
+    return sum(a.bytes for a in held if a.category not in ("workspaces", "optimizer_state", "gradients"))
+
+
 def _with_repeats(events: list[Event]) -> list[Event]:
     """Count the last micro-batch that ran once more for each that was skipped after it."""
     starts = [
