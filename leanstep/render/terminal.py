@@ -1,7 +1,6 @@
 """A report as terminal text."""
 
 import itertools
-from collections import Counter
 
 from leanstep.render import words
 from leanstep.render.page import Cell, Drawing, Page
@@ -11,7 +10,6 @@ from leanstep.units import format_size
 
 TENSORS_SHOWN = 5
 _STATUS_STYLES = {"chosen": "green", "rejected": "yellow"}
-_REMARKS = {"chosen": "Each adds to those above it."}
 
 
 def renderable(report: Report) -> Drawing:
@@ -88,21 +86,29 @@ def _draw_strategies(page: Page, report: Report) -> None:
     name_width = max(len(row.name) for row in rows) + 2
     for status, run in itertools.groupby(rows, words.status_text):
         group = list(run)
-        reason, count = Counter(row.reason for row in group).most_common(1)[0]
-        shared = reason if count > 1 and status != "chosen" else ""  # said once, for all that give no other
-        has_figures = any(row.after_bytes is not None for row in group)
-        alone = ", shown alone" if has_figures and group[0].status != "chosen" else ""
-        remark = shared or _REMARKS.get(status, "") * (len(group) > 1)
-        page.paragraph(
-            (status.capitalize() + alone, _STATUS_STYLES.get(status, "")), (remark and f". {remark}", "dim")
-        )
-        for row in group:
-            name: Cell = (row.name.ljust(name_width), "bold" if words.is_used(row) else "")
-            own = "" if row.reason == shared else row.reason
-            figures = _figures(page, row, sources)
-            page.paragraph(figures or (own, "dim"), indent=4, lead=[name])
-            if figures and own:
-                page.paragraph((own, "dim"), indent=6)
+        title, by_reason = status.capitalize(), dict[str, list[StrategyRow]]()
+        if group[0].status == "chosen":
+            title += ", each on top of the last" * (status == "chosen" and len(group) > 1)
+            alike = [[row] for row in group]
+        else:
+            title += ", each shown alone" * any(row.after_bytes is not None for row in group)
+            for row in group:
+                by_reason.setdefault(row.reason, []).append(row)
+            alike = list(by_reason.values())
+        page.paragraph((title, _STATUS_STYLES.get(status, "")))
+        for same_reason in alike:
+            _draw_alike(page, same_reason, name_width, sources)
+
+
+def _draw_alike(page: Page, rows: list[StrategyRow], name_width: int, sources: str) -> None:
+    """Rows that share a reason, which is given once."""
+    reason, figures = rows[0].reason, [_figures(page, row, sources) for row in rows]
+    for index, row in enumerate(rows):
+        name: Cell = (row.name.ljust(name_width), "bold" if words.is_used(row) else "")
+        beside = "" if any(figures) else "Likewise." if index else reason
+        page.paragraph(figures[index] or (beside, "dim"), indent=4, lead=[name])
+    if any(figures) and reason:
+        page.paragraph((f"These {len(rows)}: {reason}" if len(rows) > 1 else reason, "dim"), indent=6)
 
 
 def _figures(page: Page, row: StrategyRow, usual_source: str) -> str:
