@@ -79,9 +79,9 @@ def _argument(value):
 
 
 def predict_kernel(row, hardware):
-    """One recorded operator call, simulated: its results, and its requests in the form of `record.compact`."""
+    """A recorded operator call, simulated: its results, and its requests as `record.compact` has them."""
     args, kwargs = _argument(row["args"]), {key: _argument(value) for key, value in row["kwargs"].items()}
-    with simulate_script(hardware, attribute=False) as simulation, torch.no_grad():
+    with simulate_script(hardware, attribute=False) as simulation:
         results = find_operator(row["op"])(*args, **kwargs)
     positions, events = {}, []
     for event in simulation.trace().events:

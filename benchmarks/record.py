@@ -60,7 +60,7 @@ def history():
 
 
 def compact(entries):
-    """A request as its size, a refused one as [size], and a release as minus the request's position, from 1."""
+    """A request is its size, a refused one is [size], and a release is minus the request's position."""
     positions, events = {}, []
     for action, address, size in entries:
         if action == "alloc":

@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.memory import cpu_kernels, internals
+from leanstep.memory import internals
 from leanstep.memory.calls import UNINITIALIZED, Call, names, size_of, tensors_of
+from leanstep.memory.cpu import kernels as cpu_kernels
 from leanstep.memory.cuda import scratch as cuda_scratch
 from leanstep.memory.scratch import Scratch
 from leanstep.memory.sparse import entries, is_sparse

@@ -49,6 +49,11 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def convolves_with_onednn(source: torch.Tensor, weight: torch.Tensor, *geometry: Any) -> bool:
+    backend = _C._select_conv_backend(source, weight, None, *geometry)
+    return not backend.name.startswith("Slow")  # not every oneDNN backend has a name
+
+
 def finished_collective() -> Any:
     """What a c10d operator returns."""
     return _C._distributed_c10d.FakeWork().boxed()

@@ -72,18 +72,30 @@ def _suits_blas(matrix: Tensor) -> bool:
     return by_rows or ((row_step == 1 or rows == 1) and (column_step >= rows or columns == 1))
 
 
-def product_copies(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+def _product_copies(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     """BLAS needs one dense direction, which a broadcast gradient or a strided slice lacks."""
     operands = call.args[1:3] if "add" in call.name else call.args[:2]
     return blocks(*(size_of(matrix) for matrix in operands if not _suits_blas(matrix)))
 
 
-def rolled(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+def converted(operands: Iterable[Tensor], dtype: torch.dtype) -> list[int]:
+    return [tensor.numel() * dtype.itemsize for tensor in operands if tensor.dtype != dtype]
+
+
+def _where(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    return blocks(*converted(call.tensors[1:3], results[0].dtype))
+
+
+def _loss_per_element(count: int) -> Rule:
+    return lambda call, results, target: blocks(*[size_of(call.args[0])] * (count - (not call["reduction"])))
+
+
+def _rolled(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     """One dimension at a time."""
     return dense_copies([call["self"]]) + blocks(size_of(results[0]) * (len(call["shifts"]) > 1))
 
 
-def safe_softmax(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+def _safe_softmax(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     return blocks(call["self"].numel())  # a mask of the scores that are -inf
 
 
@@ -96,12 +108,15 @@ def unreduced_loss(call: Call) -> Tensor:
 
 
 COMMON_RULES: dict[str, Rule] = {
-    **dict.fromkeys(("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"), product_copies),
+    **dict.fromkeys(("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"), _product_copies),
     **dict.fromkeys(("_softmax", "_log_softmax", "nll_loss_forward", "nll_loss2d_forward"), copying("self")),
     "_log_softmax_backward_data": copying("grad_output", "output"),
     "native_layer_norm": copying("input"),
     "native_layer_norm_backward": copying("input", "grad_out"),
-    "roll": rolled,
-    "_safe_softmax": safe_softmax,
+    "roll": _rolled,
+    "where": _where,
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _loss_per_element(1)),
+    "binary_cross_entropy_with_logits": _loss_per_element(2),
+    "_safe_softmax": _safe_softmax,
     "logsumexp": temporaries_like("self"),
 }

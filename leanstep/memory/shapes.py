@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.memory import cpu_kernels
 from leanstep.memory.calls import Call, mapped
+from leanstep.memory.cpu import kernels as cpu_kernels
 from leanstep.memory.cuda import shapes as cuda_shapes
 from leanstep.memory.phantoms import CPU, phantom_storage
 from leanstep.memory.scratch import layout_of
@@ -149,6 +149,8 @@ _caches: dict[bool, dict[Any, Results]] = {False: {}, True: {}}
 def results_of(call: Call, target: Target) -> Results:
     cache = _caches[target.is_cuda]
     key = call.key if call.tensors else (call.key, torch.get_default_dtype())
+    if call.name == "mkldnn_rnn_layer":
+        key = (key, torch.is_grad_enabled())  # it keeps nothing otherwise
     results = cache.get(key)
     if results is None:
         if len(cache) > _LARGEST_CACHE:

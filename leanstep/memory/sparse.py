@@ -153,6 +153,8 @@ class SparseRules:
     def _converted(self, call: Call) -> Tensor:
         tensor = call.args[0]
         layout = call.get("layout") or _CONVERSIONS[call.name]
+        if {tensor.layout, layout} == {torch.sparse_coo, torch.sparse_csr} and _is_coalesced(tensor):
+            return self._reindexed(tensor, layout)
         if is_sparse(tensor):
             count, dims = self._distinct(tensor), _sparse_dims(tensor)
         else:
@@ -164,6 +166,16 @@ class SparseRules:
             else:
                 self._assume("A tensor made sparse holds values that are not known, so none was zero", 0)
         return _phantom(layout, tensor.shape, tensor.dtype, count, dims, True)
+
+    @staticmethod
+    def _reindexed(tensor: Tensor, layout: torch.layout) -> Tensor:
+        """Entries are in the same order either way, so the values are shared."""
+        *indices, values = internals.dense_parts(tensor)
+        if layout is torch.sparse_csr:
+            indices = [new_phantom((len(tensor) + 1,), torch.int64), indices[0][1]]
+        else:
+            indices = [new_phantom((2, len(values)), torch.int64)]
+        return internals.sparse_from_parts(layout, tensor.shape, [*indices, values], True)
 
     def _pointwise(self, call: Call) -> Tensor:
         dense = shapes.run_on_meta(call)

@@ -15,7 +15,6 @@ from leanstep.memory.scratch import (
     copying_images,
     dense_copies,
     layout_of,
-    temporaries_like,
 )
 from leanstep.memory.sparse import entries, is_sparse
 from leanstep.memory.target import Target
@@ -40,7 +39,7 @@ _USES_CUBLAS = frozenset(
 )
 ESTIMATES = {
     "convolution": "cuDNN's workspaces for convolutions are estimated from measurements on an H100",
-    "_cudnn_rnn": "cuDNN's reserve and workspace for recurrent layers are estimated from measurements on an H100",
+    "_cudnn_rnn": "cuDNN's memory for recurrent layers is estimated from measurements on an H100",
 }
 _INDEX = 8  # bytes
 _FEW_INDICES = 3072  # an embedding's backward pass sorts more than these
@@ -186,7 +185,6 @@ _RULES: dict[str, Rule] = {
     "max_pool2d_with_indices_backward": copying_images("self", "grad_output"),
     "avg_pool2d": copying_images("self"),
     "avg_pool2d_backward": copying_images("self", "grad_output"),
-    "huber_loss": temporaries_like("self"),
 }
 
 

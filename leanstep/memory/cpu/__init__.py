@@ -1,0 +1,1 @@
+"""What CPU kernels allocate, as the profiler shows it."""
