@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,19 +12,20 @@ from torch import nn
 
 from leanstep.api import resolve_device
 from leanstep.cards import detect
+from leanstep.distributed import launch
+from leanstep.distributed.solo import Solo
 from leanstep.engine.cutting import Cut
 from leanstep.engine.device import Device
 from leanstep.engine.placement import move_model, move_state, use_expandable_segments
 from leanstep.engine.step import StepResult
 from leanstep.errors import UsageError
-from leanstep.loop import state
 from leanstep.loop.fit import FitResult, Position, fit
 from leanstep.planner.budget import resolve_limits
 from leanstep.planner.measure import bytes_on, held_tensors, highest
 from leanstep.planner.planner import Options
 from leanstep.plans import Plan
 from leanstep.report import Report
-from leanstep.strategies.registry import strategies_of
+from leanstep.strategies.registry import ACROSS_RANKS, strategies_of
 from leanstep.survey.cuts import guess_axes
 from leanstep.training.chooser import Chooser
 from leanstep.training.runner import Runner
@@ -53,32 +55,42 @@ class LeanTrainer:
         allow_inexact_split: bool = False,
         verify: bool = True,
     ) -> None:
+        launch.check_unprepared(model, optimizer)
         loss_fn = default_loss if loss_fn is None else loss_fn
         workload = checked(
             Workload(model, optimizer, loss_fn, None, max_grad_norm, split_batch, on_gradients)
         )
         _check_scheduler(scheduler, optimizer)
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        ranks, device = launch.join(accelerator, device)
+        mixed_precision = launch.precision_of(accelerator, mixed_precision)
         self.device = resolve_device(device)
         self.steps = 0
         self.position = Position()
         hardware = detect(self.device)
         held = bytes_on(held_tensors(workload), "cpu")
         limits = resolve_limits(budget, host_memory, hardware, self.device, held)
+        if ranks > 1:
+            limits = launch.shared_limits(limits, budget, host_memory, on_cpu=not hardware.is_cuda)
         self.budget_bytes = limits.budget
         given = None if plan is None else Plan.load(plan)
         options = Options(
             _precision(mixed_precision, given), allow_inexact_split, can_probe=verify, compile=compile
         )
         self._asked_precision, self._closed = options.mixed_precision, False
-        self._runner = Runner(
-            Chooser(workload, Device(hardware, self.device), limits, options, given, verify)
-        )
+        parts = workload, Device(hardware, self.device), limits, options, given, verify
+        if _needs_job(ranks, given):
+            from leanstep.distributed.member import Member  # which imports FSDP2, and takes a second
+
+            self._role: Solo = Member(*parts)
+        else:
+            self._role = Solo(Runner(Chooser(*parts)))
+        self._runner = self._role.runner
 
     def step(self, batch: Any) -> StepResult:
         """One update from one batch: zero_grad, forward, backward, clip, step and the scheduler."""
         self._check_open()
-        result = self._runner.run(batch)
+        result = self._role.run(batch)
         self.steps += 1
         if self.scheduler is not None and result.updated:
             self.scheduler.step()
@@ -98,9 +110,10 @@ class LeanTrainer:
         total, rows = torch.zeros((), dtype=torch.float64, device=self.device), 0
         self.model.eval()
         try:
-            for batch in loader:
-                result = self._runner.run(batch, train=False)
-                size = Cut(next(guess_axes(batch), {})).rows(batch)
+            for whole in loader:
+                batch = self.share_of(whole, loader)
+                result = self._role.run(batch, train=False)
+                size = self._role.rows_in_step(Cut(next(guess_axes(batch), {})).rows(batch))
                 total, rows = total + result.loss.double() * size, rows + size
                 if on_batch is not None:
                     on_batch(batch, result)
@@ -118,7 +131,12 @@ class LeanTrainer:
                 "There is no plan before the first step. Call step(batch), or leanstep.plan(...)."
             )
         self._runner.forget_placement()
-        return self._runner.record.report()
+        with self._role.as_planned():
+            return self._runner.record.report()
+
+    def whole_model(self) -> AbstractContextManager[None]:
+        """Inside, `model` is a plain module even if the plan shards it. Every rank must enter."""
+        return self._role.whole_model()
 
     @property
     def peak_bytes(self) -> int | None:
@@ -133,11 +151,11 @@ class LeanTrainer:
             "scaler": dataclasses.asdict(self._runner.scaler),
             "position": self.position.to_dict(),
         }
-        state.save_state(directory, **self._stateful(), extra=extra)
+        self._role.save(Path(directory), self._stateful(), extra)
 
     def load_state(self, directory: str | os.PathLike[str]) -> None:
         self._check_open()
-        extra = state.load_state(directory, **self._stateful())
+        extra = self._role.load(Path(directory), self._stateful())
         self.steps, self.position = extra["steps"], Position.from_dict(extra["position"])
         vars(self._runner.scaler).update(extra["scaler"])
         self._runner.forget_placement()
@@ -152,15 +170,18 @@ class LeanTrainer:
             "optimizer": self.optimizer,
             "scheduler": self.scheduler,
             "device": self.device,
+            "loss_fn": self._runner.workload.loss_fn,
         }
 
     def close(self) -> None:
         """Hand the model and the optimizer back, ready for a plain loop.
 
         What was offloaded returns to the device if there is room. Otherwise all of it stays on the host.
+        What was sharded is gathered, so in a job every rank must call this.
         """
         if self._closed:
             return
+        self._role.release()
         self._closed = True
         self._runner.forget_plans()
         if self._runner.record is None or self.device.type != "cuda":
@@ -180,8 +201,9 @@ class LeanTrainer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None or not self._role.is_sharded:  # after an error the other ranks may never come
+            self.close()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -189,13 +211,24 @@ class LeanTrainer:
 
     @property
     def is_main(self) -> bool:
-        return True
+        return self._role.is_main
 
     def share_of(self, batch: Any, loader: Iterable[Any]) -> Any:
-        return batch
+        """This rank's rows of a batch from `loader`."""
+        return self._role.share_of(batch, loader)
 
     def any_rank(self, flag: bool) -> bool:
-        return flag
+        return self._role.any_rank(flag)
+
+
+def _needs_job(ranks: int, plan: Plan | None) -> bool:
+    named = sorted(ACROSS_RANKS.intersection(plan.strategies if plan else ()))
+    if named and not ranks:
+        raise UsageError(
+            f"The plan's {named[0]} needs several processes. Start the script with torchrun or "
+            "accelerate launch, or pass no plan."
+        )
+    return ranks > 1 or bool(named)
 
 
 def _precision(asked: str, plan: Plan | None) -> str:

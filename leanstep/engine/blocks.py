@@ -51,7 +51,7 @@ class Block:
             module = model.get_submodule(match[1] if match else name)
         except AttributeError:
             raise UsageError(
-                f"The plan names the block {name!r}, which this model does not have. Plan again for this model."
+                f"The plan names the block {name!r}, which this model does not have. Plan again."
             ) from None
         if not match:
             return cls(name, module)

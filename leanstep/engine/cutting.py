@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -67,7 +68,7 @@ class Cut:
         count = max(1, min(count, rows))
         size, longer = divmod(rows, count)
         starts = [index * size + min(index, longer) for index in range(count + 1)]
-        return [slice(start, stop) for start, stop in zip(starts, starts[1:], strict=False)]
+        return [slice(start, stop) for start, stop in pairwise(starts)]
 
     def piece(self, batch: Any, part: Any) -> Any:
         return part if self.splitter is not None else self.take(batch, part)

@@ -112,8 +112,9 @@ class Step:
             return loss.detach() / self.ranks.count if self.ranks.count > 1 else loss.detach(), outputs
         cut, parts = self.cut, self.cut.split(batch, count)
         tally = Tally(cut, len(parts) if cut.splitter else cut.rows(batch))
-        for index, repeats in self._schedule(len(parts)):
-            last = index == len(parts) - 1
+        schedule = self._schedule(len(parts))
+        for index, repeats in schedule:
+            last = index == schedule[-1][0]
             marks.note("repeat", repeats)
             with self.ranks.piece(last=last), _entered(self.around_piece):
                 piece, watcher = cut.piece(batch, parts[index]), tally.watcher()
@@ -125,15 +126,16 @@ class Step:
                 if train:
                     self._backward_piece(loss, tally, last=last)
             del piece, loss, outputs
+        marks.note("repeat", 1)
         return tally.loss(self._counted), tally.outputs()
 
     def _schedule(self, pieces: int) -> list[tuple[int, int]]:
         """Which pieces to run, and how many each stands for. A simulation skips the repeats."""
         if not marks.simulated() or pieces < 3:
             return [(index, 1) for index in range(pieces)]
-        if self.updated_early:
+        if self.updated_early or self.ranks.count > 1:
             return [(0, 1), (1, pieces - 2), (pieces - 1, 1)]
-        return [(0, pieces - 1), (pieces - 1, 1)]
+        return [(0, 1), (1, pieces - 1)]
 
     def _check(self, tally: Tally, train: bool) -> None:
         tally.check_weights()

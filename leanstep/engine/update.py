@@ -160,7 +160,9 @@ class Updater:
         axis = max(
             range(parameter.dim()), key=lambda d: (parameter.size(d) > 1, parameter.stride(d)), default=0
         )
-        while job.next_row < (parameter.size(axis) if parameter.dim() else 1):
+        while job.next_row < _length(parameter, axis):
+            if marks.simulated():
+                self._skip_alike(job, axis)
             if not self._survives(self._step_slice, job, axis):
                 if self._slice_bytes <= _SMALLEST_SLICE:
                     raise _interrupted()
@@ -171,10 +173,24 @@ class Updater:
         self.in_flight.hold((held, job.scalars), sum(map(size_of, held)), list(job.tokens.values()))
         self.in_flight.trim(self.backlog_bytes)
 
+    def _slice_rows(self, parameter: Tensor, axis: int) -> int:
+        return max(1, self._slice_bytes * _length(parameter, axis) // max(1, size_of(parameter)))
+
+    def _skip_alike(self, job: _Job, axis: int) -> None:
+        """In a simulation, one round of the lanes stands for all the middle ones."""
+        rows = self._slice_rows(job.parameter, axis) * _LANES
+        rounds = (_length(job.parameter, axis) - job.next_row - 1) // rows
+        if job.next_row == rows and rounds > 2:
+            marks.note("repeat", rounds)
+            for _ in range(_LANES):
+                self._step_slice(job, axis)
+            marks.note("repeat", 1)
+            job.next_row += (rounds - 1) * rows
+
     def _step_slice(self, job: _Job, axis: int) -> None:
         parameter, device = job.parameter, self.device
-        total = parameter.size(axis) if parameter.dim() else 1
-        rows = min(total - job.next_row, max(1, self._slice_bytes * total // max(1, size_of(parameter))))
+        total = _length(parameter, axis)
+        rows = min(total - job.next_row, self._slice_rows(parameter, axis))
 
         def part(tensor: Tensor) -> Tensor:
             return tensor.detach().narrow(axis, job.next_row, rows) if rows < total else tensor.detach()
@@ -204,7 +220,7 @@ class Updater:
         if not uploads and not downloads:
             self._atomically(compute, [], watched)
         else:
-            # What a lane allocates stays in that stream's pool, so only kernels that allocate nothing run there.
+            # What a lane allocates stays in its own pool, so only kernels that allocate nothing run there.
             on_lane = self.settings.fused and bool(old)
             ready = device.signal()
             with device.lane(f"update{lane}"):
@@ -310,6 +326,10 @@ class Updater:
                 raise
         self.release()
         return False
+
+
+def _length(parameter: Tensor, axis: int) -> int:
+    return parameter.size(axis) if parameter.dim() else 1
 
 
 def _interrupted() -> UpdateInterruptedError:

@@ -19,7 +19,8 @@ from leanstep.strategies.registry import STRATEGIES
 from leanstep.survey.cuts import guess_axes
 
 _LARGEST_FACTOR = 4096  # times the batch; beyond it no limit is reported
-_MOST_TRACES = 7
+_MOST_TRACES = 6
+_CUT = GradientAccumulation.name
 
 
 def batch_scaling(planner: Planner, decision: Decision) -> BatchScaling | None:
@@ -56,9 +57,10 @@ def batch_scaling(planner: Planner, decision: Decision) -> BatchScaling | None:
         plain, known, lambda outcome: planner.fits(outcome, room, expandable=False), room, rows
     )
     scaling = BatchScaling(rows, own.peak - per_row * rows, per_row, largest)
+    cuts = decision.declined.get(_CUT) or planner.offer(_CUT)
+    if decision.fits and not isinstance(cuts, Declined):
+        return scaling  # pieces take any batch whose inputs the device can hold
     strongest = _strongest(planner, decision)
-    if GradientAccumulation.name in strongest and planner.fits(planner.predictor.outcome(strongest), room):
-        return scaling  # pieces take any batch that the device can hold the inputs of
     lean = sized(strongest)
     most = _largest(lean, {rows: lean(rows)}, lambda outcome: planner.fits(outcome, room), room, rows)
     return replace(scaling, largest_with_strategies=None if most is None else max(most, largest or 0))
@@ -77,14 +79,9 @@ def _with_rows(batch: Any, axes: Axes, size: int) -> Any:
 
 def _strongest(planner: Planner, decision: Decision) -> Plan:
     plan, outcome = decision.plan.using("expandable_segments", None), planner.predictor.outcome
-    for name, kind in STRATEGIES.items():
+    for name, kind in STRATEGIES.items() if decision.fits else ():
         offer = decision.declined.get(name) or planner.offer(name)
-        if kind.role != "fixed" and not isinstance(offer, Declined):
-            if kind.role == "pivot":
-                trial = plan.using(name, offer[0][-1])
-                if planner.fits(outcome(trial), decision.limits.room):
-                    return trial
-                continue
+        if kind.role in ("switch", "dial") and not isinstance(offer, Declined):
             trial = plan.using(name, offer[0][-1])
             plan = trial if outcome(trial).peak <= outcome(plan).peak else plan
     return plan

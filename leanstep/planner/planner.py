@@ -119,7 +119,7 @@ class Planner:
 
     def _measure_instead(self, workload: Workload, device: Device, cause: Exception) -> None:
         self.assumptions.append(
-            f"The step cannot run without data, so real steps were measured and undone: {first_sentence(cause)}"
+            f"The step needs data, so real steps were measured and undone: {first_sentence(cause)}"
         )
         self.predictor = self._predictor(workload, RealStage(device))
         try:

@@ -4,6 +4,7 @@ Savings do not add up, since the peak moves between phases. So the search turns 
 on, cheapest first, until the step fits, and then turns each back down as far as it can.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 
 from leanstep.planner.predictor import NEVER, Outcome, Predictor
@@ -11,8 +12,10 @@ from leanstep.plans import Plan, Settings
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 
 Ladder = Sequence[Settings]
-_EFFORT = 250_000  # traced operators, after which a plan that fits is no longer refined
+_EFFORT = 150_000  # traced operators, after which a plan that fits is no longer refined
+_LEAST_TRACES = 14  # however long the step is
 _TIE = 1.005
+_WORTH_TRYING = 0.97  # a plan that cannot beat this share of the best time is not looked into
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
 # runs, and where lower precision rarely pays.
 _RELUCTANCE = {
@@ -40,12 +43,14 @@ class Search:
 
     def fits(self, plan: Plan) -> bool:
         if plan not in self._verdicts:
-            outcome = self._outcome(plan)
-            self._verdicts[plan] = self._usable(plan) and self._fits_device(outcome)
+            self._verdicts[plan] = self._usable(plan) and self._fits_device(self._outcome(plan))
         return self._verdicts[plan]
 
     def _usable(self, plan: Plan) -> bool:
         return not self._outcome(plan).error and self._outcome(plan).host_bytes <= self._host_limit
+
+    def _peak(self, plan: Plan) -> int:
+        return self._outcome(plan).peak if self._usable(plan) else NEVER
 
     def cost(self, plan: Plan) -> float:
         cost, survey = self._outcome(plan).seconds, self._predictor.survey
@@ -57,7 +62,7 @@ class Search:
         return [name for name in self._ladders if STRATEGIES[name].role in roles]
 
     def _tired(self) -> bool:
-        return self._predictor.operators - self._start > _EFFORT
+        return self._predictor.operators - self._start > _EFFORT and len(self._verdicts) > _LEAST_TRACES
 
     def run(self) -> Plan:
         """The fastest plan that fits, or else the smallest."""
@@ -70,86 +75,84 @@ class Search:
         start = self._speed_up(plan, "switch")
         if self.fits(start):
             return start
+        start = self._lower(start, self._first_steps(start))
         best = self._tune(start)
         for name in self._named("pivot"):
             best = self._turn_pivot(name, start, best)
         if not self.fits(best):
             return self._trimmed(best)
-        return self._refine(best)
+        return self._simplified(self._refine(best, start))
 
     def _speed_up(self, plan: Plan, role: str) -> Plan:
         for name in self._named(role):
-            if name not in plan and self.cost(
-                trial := plan.using(name, self._ladders[name][0][0])
-            ) < self.cost(plan):
+            trial = plan.using(name, self._ladders[name][0][0])
+            if name not in plan and self.cost(trial) < self.cost(plan):
                 plan = trial
         return plan
 
+    def _first_steps(self, plan: Plan) -> list[tuple[str, int]]:
+        """What costs little time and no precision, at its mildest."""
+        survey = self._predictor.survey
+        return [
+            (name, 0)
+            for name in self._named("free", "switch")
+            if name not in plan
+            and STRATEGIES[name].from_settings(self._ladders[name][0][0]).numerics(survey)
+            != "lower_precision"
+        ]
+
     def _turn_pivot(self, name: str, start: Plan, best: Plan) -> Plan:
         ladder = self._ladders[name][0]
+        if self.fits(best) and self.cost(start.using(name, ladder[0])) >= _WORTH_TRYING * self.cost(best):
+            return best
         if self.fits(strongest := start.using(name, ladder[-1])):
             alone = self._mildest(strongest, name, ladder)
             best = self._better(best, alone)
-            ladder = ladder[: ladder.index(alone.strategies[name])]
+            ladder = ladder[: ladder.index(alone.strategies[name]) if name in alone else 0]
         elif not self.fits(best):
-            smallest = self._escalate(strongest)
-            if not self.fits(smallest):
-                return self._better(best, smallest)
-            best = smallest
-        previous = best if name not in best and self.fits(best) else None
-        position = 0
-        while position < len(ladder):
-            pivoted = start.using(name, ladder[position])
-            if (previous is not None and self._tired()) or self.cost(pivoted) >= self.cost(best):
+            best = self._better(best, self._escalate(strongest))
+            if not self.fits(best):
+                return best
+        previous = best if name not in best else None
+        tuned_once = (self.fits(best) and best.using(name, None) == start) or previous is not None
+        # Pieces about double from one try to the next, and the last rung is always among them.
+        for rung in sorted({min(2**power - 2, len(ladder) - 1) for power in range(1, 8)} if ladder else ()):
+            pivoted = start.using(name, ladder[rung])
+            if (tuned_once and self._tired()) or self.cost(pivoted) >= _WORTH_TRYING * self.cost(best):
                 break
-            tuned = self._tune(pivoted, keep=name)
+            tuned = self._tune(pivoted)
             best = self._better(best, tuned)
             if self.fits(tuned):
                 if previous is not None and self.cost(tuned) > self.cost(previous):
                     break
-                previous = tuned
-            # Pieces about double each time, and the last rung is always tried.
-            position = (
-                len(ladder)
-                if position == len(ladder) - 1
-                else min(position + max(2, position), len(ladder) - 1)
-            )
+                previous, tuned_once = tuned, True
         return best
 
     def _better(self, first: Plan, second: Plan) -> Plan:
-        def rank(plan: Plan) -> tuple[int, float]:
-            if self.fits(plan):
-                return 0, self.cost(plan)
-            return 1, self._outcome(plan).peak if self._usable(plan) else NEVER
+        return min(first, second, key=lambda p: (0, self.cost(p)) if self.fits(p) else (1, self._peak(p)))
 
-        return min(first, second, key=rank)
-
-    def _tune(self, plan: Plan, keep: str = "") -> Plan:
+    def _tune(self, plan: Plan) -> Plan:
         plan = self._escalate(plan)
-        return self._relax(plan, keep=keep) if self.fits(plan) else plan
+        return self._relax(plan) if self.fits(plan) else plan
 
     def _escalate(self, plan: Plan) -> Plan:
-        # The mildest setting of what is free, then dials at their strongest, then what is left to tighten.
-        steps = [(name, 0) for name in self._named("free", "switch") if name not in plan]
-        late = [(name, 0) for name, _ in steps if self._changes_precision(name)]
-        steps = [step for step in steps if step not in late] + [(name, -1) for name in self._named("dial")]
-        steps += late + [(name, -1) for name in self._named("switch", "free")]
-        for name, rung in steps:
-            if self.fits(plan):
-                return plan
-            ladder = self._ladders[name][0]
-            trial = self._within_host(plan, name, ladder[: rung + 1 or None])
-            # Where the peak stays, it may be in a phase that a later strategy lowers.
-            if self._usable(trial) and self._outcome(trial).peak <= self._outcome(plan).peak * 1.05:
-                plan = trial
-        for name in self._named("switch", "dial"):
-            if not self.fits(plan) and name in plan and name not in self._base:
+        steps = [(name, -1) for name in self._named("dial")]
+        steps += [(name, 0) for name in self._named("switch") if name not in plan]
+        plan = self._lower(plan, steps + [(name, -1) for name in self._named("switch", "free")])
+        for name in self._named("switch"):
+            if not self.fits(plan) and name in plan and self._peak(plan) < 2 * self._limit:
                 plan = self._better(plan, plan.using(name, None))  # it may have come to raise the peak
         return plan
 
-    def _changes_precision(self, name: str) -> bool:
-        strategy = STRATEGIES[name].from_settings(self._ladders[name][0][0])
-        return strategy.numerics(self._predictor.survey) == "lower_precision"
+    def _lower(self, plan: Plan, steps: list[tuple[str, int]]) -> Plan:
+        for name, rung in steps:
+            if self.fits(plan):
+                break
+            trial = self._within_host(plan, name, self._ladders[name][0][: rung + 1 or None])
+            # Where the peak stays, it may be in a phase that a later strategy lowers.
+            if self._peak(trial) <= min(NEVER - 1, self._peak(plan) * 1.05):
+                plan = trial
+        return plan
 
     def _within_host(self, plan: Plan, name: str, ladder: Ladder) -> Plan:
         """The strongest setting that the host has room for."""
@@ -160,60 +163,87 @@ class Search:
             middle = (low + high) // 2
         return plan if low < 0 else plan.using(name, ladder[low])
 
-    def _relax(self, plan: Plan, keep: str = "", first: str = "") -> Plan:
-        names = [*reversed(self._named("dial")), *self._named("switch", "free")]
-        for name in sorted(names, key=lambda name: name != first):
-            if name in plan and name != keep:
+    def _relax(self, plan: Plan, first: str = "") -> Plan:
+        dearest_first = self._named("dial")[::-1]
+        for name in sorted(dearest_first, key=lambda name: name != first):
+            if name in plan:
                 ladder = next(ladder for ladder in self._ladders[name] if plan.strategies[name] in ladder)
                 plan = self._milder(plan, self._mildest(plan, name, ladder))
-                if STRATEGIES[name].role != "dial" and name in plan:
-                    plan = self._milder(plan, plan.using(name, ladder[0]))
+        return plan
+
+    def _simplified(self, plan: Plan) -> Plan:
+        """Without the switches that the plan has come to do as well without."""
+        for name in self._named("switch", "free"):
+            if name in plan:
+                plan = self._milder(plan, plan.using(name, self._ladders[name][0][0]))
+                plan = self._milder(plan, plan.using(name, None))
         return plan
 
     def _milder(self, plan: Plan, milder: Plan) -> Plan:
         return milder if self.fits(milder) and self.cost(milder) <= self.cost(plan) * _TIE else plan
 
     def _mildest(self, plan: Plan, name: str, ladder: Ladder) -> Plan:
-        """Of a plan that fits. Guesses from the peaks at both ends, and bisects when a guess was poor."""
+        """Of a plan that fits. Guesses come from the side that does not: the other may be on a plateau."""
+        rungs = [self._base.strategies.get(name), *ladder[: ladder.index(plan.strategies[name]) + 1]]
+        plans = [plan.using(name, settings) for settings in rungs]
+        if self.fits(plans[0]):
+            return plans[0]
+        kind, survey = STRATEGIES[name], self._predictor.survey
+        reach = [0.0 if s is None else kind.from_settings(s).reach(survey) for s in rungs]
+        before, low, high, tries = None, 0, len(rungs) - 1, 0
 
-        def at(rung: int) -> Plan:
-            return plan.using(name, ladder[rung] if rung >= 0 else self._base.strategies.get(name))
+        def slope(first: int, second: int) -> float:
+            fall = self._peak(plans[first]) - self._peak(plans[second])
+            return fall / (reach[second] - reach[first]) if reach[second] > reach[first] else 0.0
 
-        low, high, guess = -1, ladder.index(plan.strategies[name]), True
-        if self.fits(at(low)):
-            return at(low)
         while high - low > 1:
-            width, over, under = high - low, self._outcome(at(low)).peak, self._outcome(at(high)).peak
-            share = (over - self._limit) / (over - under) if guess and NEVER > over > under else 0.5
-            middle = min(high - 1, max(low + 1, low + round(share * width + 0.3)))
-            low, high = (low, middle) if self.fits(at(middle)) else (middle, high)
-            guess = not guess or high - low <= width / 2
-        return at(high)
+            middle, tries = (low + high) // 2, tries + 1
+            rate = max(slope(low, high), 1.0 if before is None else slope(before, low))
+            if tries % 4 and self._peak(plans[low]) < NEVER and rate > 0:
+                excess = max(self._peak(plans[low]) - self._limit, 0) + self._limit / 100
+                middle = bisect_left(reach, reach[low] + excess / rate, low + 1, high)
+                if middle == high and self._limit - self._peak(plans[high]) < rate * (
+                    reach[high] - reach[high - 1]
+                ):
+                    break
+                middle = min(middle, high - 1)
+            if self.fits(plans[middle]):
+                high = middle
+            else:
+                before, low = low, middle
+        return plans[high]
 
-    def _refine(self, best: Plan) -> Plan:
+    def _refine(self, best: Plan, start: Plan) -> Plan:
         """Trade one dial against the others, and try the other families of settings."""
+
+        def is_open() -> bool:
+            return not self._tired() and self.cost(start) < _WORTH_TRYING * self.cost(best)
+
         dials = self._named("dial")
-        for name in dials:
-            for ladder in self._ladders[name][1:]:
-                if name in best and not self._tired() and self.fits(trial := best.using(name, ladder[-1])):
-                    best = self._better(best, self._mildest(trial, name, ladder))
         for raised in dials:
             lowered = next((name for name in dials if name in best and name != raised), "")
-            if self._tired() or not lowered:
-                continue
             ladder = self._ladders[raised][0]
-            for rung in dict.fromkeys((len(ladder) - 1, len(ladder) // 4)):
+            for rung in dict.fromkeys((len(ladder) - 1, len(ladder) // 4)) if lowered else ():
                 trial = best.using(raised, ladder[rung])
-                if trial != best and self.fits(trial) and self.cost(trial) < 1.25 * self.cost(best):
+                if (
+                    is_open()
+                    and trial != best
+                    and self.fits(trial)
+                    and self.cost(trial) < 1.1 * self.cost(best)
+                ):
                     best = self._better(best, self._relax(trial, first=lowered))
                     break
+        for name in dials:
+            for ladder in self._ladders[name][1:]:
+                if name in best and is_open() and self.fits(trial := best.using(name, ladder[-1])):
+                    best = self._better(best, self._mildest(trial, name, ladder))
         return best
 
     def _trimmed(self, smallest: Plan) -> Plan:
-        """The smallest plan, without what does not lower its peak."""
-        peak = self._outcome(smallest).peak
+        """The smallest plan, without what hardly lowers its peak."""
+        peak = self._peak(smallest)
         for name in reversed(self._named("free", "switch", "pivot", "dial")):
             trial = smallest.using(name, self._base.strategies.get(name))
-            if trial != smallest and self._usable(trial) and self._outcome(trial).peak <= peak * 1.002:
+            if trial != smallest and self._peak(trial) <= peak * 1.002:
                 smallest = trial
         return smallest

@@ -11,21 +11,22 @@ _KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
 _HOST, _UP, _DOWN = "<host>", "<up>", "<down>"
 
 
+def work_seconds(operator: Operator, hardware: Hardware) -> float:
+    rate = hardware.half_flops if operator.unit == "half" else hardware.fp32_flops
+    rate = hardware.tf32_flops or rate if operator.unit == "tf32" else rate
+    return max(operator.flops / rate, operator.bytes_moved / hardware.memory_bandwidth)
+
+
 def step_seconds(trace: Trace, hardware: Hardware) -> float:
     """Of the trace's last step."""
     starts = [i for i, event in enumerate(trace.events) if type(event) is Note and event.kind == "step"]
-    rates = {
-        "fp32": hardware.fp32_flops,
-        "tf32": hardware.tf32_flops or hardware.fp32_flops,
-        "half": hardware.half_flops,
-    }
     clocks: dict[Any, float] = defaultdict(float)  # None is the main stream
     signals: dict[Any, float] = {}
     lane, repeats, repeat_start, skipped = None, 1, 0.0, 0.0
     for event in trace.events[starts[-1] if starts else 0 :]:
         if type(event) is Operator:
             clocks[_HOST] += hardware.seconds_per_operator * (1 if event.kernels else _VIEW_SHARE)
-            work = max(event.flops / rates[event.unit], event.bytes_moved / hardware.memory_bandwidth)
+            work = work_seconds(event, hardware)
             start = max(clocks[_HOST], clocks[lane])
             if not hardware.is_cuda:
                 clocks[_HOST] += work

@@ -53,6 +53,10 @@ class GradientAccumulation(Strategy):
             return self.pieces or 1
         return math.ceil(cut.rows(batch) / self.micro_batch_size)
 
+    def reach(self, survey: Survey) -> float:
+        rows = usable_cut(survey).rows(survey.workload.batch)
+        return 1 - (1 / self.pieces if self.pieces else (self.micro_batch_size or 0) / rows)
+
     def describe(self, survey: Survey) -> str:
         cut, batch = usable_cut(survey), survey.workload.batch
         count = len(cut.split(batch, self._count(cut, batch)))

@@ -43,8 +43,7 @@ class ActivationOffload(Strategy):
         return [[cls(names[:count]) for count in range(1, len(names))]]
 
     def _blocks(self, survey: Survey) -> list[Block]:
-        model = survey.workload.model
-        return survey.blocks if self.blocks is None else [Block.find(model, name) for name in self.blocks]
+        return survey.blocks if self.blocks is None else list(map(survey.block, self.blocks))
 
     def apply(self, step: Step, survey: Survey) -> None:
         chosen = self._blocks(survey)
@@ -56,6 +55,9 @@ class ActivationOffload(Strategy):
         for before, block in zip(survey.blocks, survey.blocks[1:], strict=False):
             if before in chosen and block not in chosen:
                 step.wrap(block, lambda forward: partial(depot.run, forward, False))
+
+    def reach(self, survey: Survey) -> float:
+        return len(self._blocks(survey))
 
     def describe(self, survey: Survey) -> str:
         return f"What {counted(len(self._blocks(survey)), 'block')} save waits on the host until backward."

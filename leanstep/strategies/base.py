@@ -60,6 +60,10 @@ class Strategy:
     def numerics(self, survey: Survey) -> Numerics:
         return "identical"
 
+    def reach(self, survey: Survey) -> float:
+        """Grows with the setting, in bytes where it can. It only guides which setting is traced next."""
+        return 1.0
+
     def halves(self) -> Sequence[Self]:
         """Smaller settings, to find the part that failed verification. Empty if there are none."""
         return ()
@@ -78,7 +82,7 @@ class Strategy:
             return cls(**{key: from_plain(hints[key], value) for key, value in settings.items()})
         except (TypeError, ValueError) as error:
             raise UsageError(
-                f"The plan's {cls.name} is not valid: {error}. Its settings are: {', '.join(known) or 'none'}."
+                f"The plan's {cls.name} is not valid: {error}. Settings: {', '.join(known) or 'none'}."
             ) from None
 
 

@@ -48,8 +48,7 @@ class ActivationCheckpointing(Strategy):
         return ladders
 
     def _blocks(self, survey: Survey) -> list[Block]:
-        model = survey.workload.model
-        return survey.blocks if self.blocks is None else [Block.find(model, name) for name in self.blocks]
+        return survey.blocks if self.blocks is None else list(map(survey.block, self.blocks))
 
     def conflict(self, plan: Plan, survey: Survey) -> str:
         return next(filter(None, map(survey.partitioner.obstacle, self._blocks(survey))), "")
@@ -61,6 +60,9 @@ class ActivationCheckpointing(Strategy):
         for block in self._blocks(survey):
             if block.modules().isdisjoint(taken):
                 recomputation.add(block, survey.effects(block))
+
+    def reach(self, survey: Survey) -> float:
+        return sum(map(survey.partitioner.saving, self._blocks(survey))) * (0.7 if self.keep_products else 1)
 
     def describe(self, survey: Survey) -> str:
         blocks, whole = self._blocks(survey), set(survey.blocks)

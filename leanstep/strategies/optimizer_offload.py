@@ -54,6 +54,9 @@ class OptimizerOffload(Strategy):
         step.update.in_parts = True
         step.update.state_on_host |= set(self._parameters(survey))
 
+    def reach(self, survey: Survey) -> float:
+        return sum(map(size_of, self._parameters(survey))) * survey.traits.state_copies
+
     def describe(self, survey: Survey) -> str:
         moved, whole = (
             sum(map(size_of, parameters)) * survey.traits.state_copies

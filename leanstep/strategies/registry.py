@@ -1,5 +1,6 @@
 """The list of strategies, and the one function that builds a step from a plan."""
 
+from leanstep.distributed.step import SharedStep
 from leanstep.engine.device import Device
 from leanstep.engine.step import Step
 from leanstep.errors import UsageError
@@ -8,11 +9,14 @@ from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.activation_offload import ActivationOffload
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.checkpointing import ActivationCheckpointing
+from leanstep.strategies.ddp import DDP
 from leanstep.strategies.expandable_segments import ExpandableSegments
+from leanstep.strategies.fsdp import FSDP
 from leanstep.strategies.lean_update import LeanUpdate
 from leanstep.strategies.mixed_precision import MixedPrecision
 from leanstep.strategies.optimizer_offload import OptimizerOffload
 from leanstep.strategies.set_to_none import SetToNone
+from leanstep.strategies.sharded_optimizer import ShardedOptimizer
 from leanstep.strategies.sliced_loss.strategy import SlicedLoss
 from leanstep.strategies.sparse_products import SparseProducts
 from leanstep.strategies.update_in_backward import UpdateInBackward
@@ -26,18 +30,22 @@ STRATEGIES: dict[str, type[Strategy]] = {
     for strategy in (
         SetToNone,
         LeanUpdate,
+        FSDP,
         MixedPrecision,
         SlicedLoss,
         SparseProducts,
+        ShardedOptimizer,
         GradientAccumulation,
         ActivationCheckpointing,
         UpdateInBackward,
         OptimizerOffload,
         ActivationOffload,
         WeightStreaming,
+        DDP,
         ExpandableSegments,
     )
 }
+ACROSS_RANKS = frozenset(strategy.name for strategy in (DDP, ShardedOptimizer, FSDP))
 
 
 def strategies_of(plan: Plan) -> list[Strategy]:
@@ -47,7 +55,8 @@ def strategies_of(plan: Plan) -> list[Strategy]:
 
 
 def build_step(workload: Workload, plan: Plan, survey: Survey, device: Device) -> Step:
-    step = Step(workload, device, survey.traits)
+    alone = survey.ranks == 1 and ACROSS_RANKS.isdisjoint(plan.strategies)
+    step = Step(workload, device, survey.traits) if alone else SharedStep(workload, device, survey)
     for strategy in sorted(strategies_of(plan), key=lambda strategy: strategy.layer):
         try:
             if conflict := strategy.conflict(plan, survey):

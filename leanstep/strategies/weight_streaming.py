@@ -52,10 +52,11 @@ class WeightStreaming(Strategy):
         return [[*rungs, replace(rungs[-1], prefetch=False)]]
 
     def _chosen(self, survey: Survey) -> list[Block]:
-        model = survey.workload.model
-        return (
-            survey.fact(_blocks) if self.blocks is None else [Block.find(model, name) for name in self.blocks]
-        )
+        return survey.fact(_blocks) if self.blocks is None else list(map(survey.block, self.blocks))
+
+    def reach(self, survey: Survey) -> float:
+        sizes = [sum(map(size_of, _weights(block, survey))) for block in self._chosen(survey)]
+        return sum(sizes) + (0 if self.prefetch else max(sizes, default=0))
 
     def conflict(self, plan: Plan, survey: Survey) -> str:
         if survey.ranks > 1:

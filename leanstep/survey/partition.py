@@ -25,6 +25,7 @@ class Partitioner:
             self.unsafe |= dict.fromkeys(Block.find(model, name).modules(), reason)
         self.calls_of = cache(seen.calls_of)
         self.saved_bytes = cache(self._saved_bytes)
+        self.saving = cache(self._saving)
         self.own_weights = cache(self._own_weights)
         self.obstacle = cache(self._obstacle)
         self.total = self._bytes({storage for _, storage in seen.saves})
@@ -45,6 +46,10 @@ class Partitioner:
             (self._bytes({s for _, s in saves[c.first_save : c.last_save]}) for c in self.calls_of(block)),
             default=0,
         )
+
+    def _saving(self, block: Block) -> int:
+        saved = {self.seen.saves[index][1] for index in self._saves(block)}
+        return max(1, self._bytes(saved) - self._bytes(set(self._inputs(block))))
 
     def _own_weights(self, block: Block) -> list[Tensor]:
         """Parameters that are read nowhere but inside the block."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from leanstep.engine.blocks import Block
@@ -38,6 +38,8 @@ class Survey:
         self.ranks = ranks
         self.barred_blocks: dict[str, str] = {}  # failed verification, and how
         self._facts: dict[Any, Any] = {}
+        self.block = cache(partial(Block.find, workload.model))
+        self.effects = cache(self._effects)
 
     @cached_property
     def seen(self) -> Observation:
@@ -65,7 +67,7 @@ class Survey:
         changed = effects.attributes | frozenset(self.seen.accumulating)
         return replace(effects, attributes=changed, inputs=self.seen.changes_batch, generators=generators)
 
-    def effects(self, block: Block) -> Effects:
+    def _effects(self, block: Block) -> Effects:
         return self.seen.effects(block.named_modules(), self.partitioner.calls_of(block))
 
     def fact(self, find: Callable[["Survey"], T]) -> T:

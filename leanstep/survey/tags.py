@@ -1,4 +1,4 @@
-"""What a tensor has to do with the rows of the batch. A tensor that has nothing to do with them has no tag."""
+"""What a tensor has to do with the rows of the batch. If nothing, it has no tag."""
 
 from dataclasses import dataclass
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from leanstep.api import full_report
+from leanstep.planner.explain import timed_footprint
 from leanstep.planner.measure import highest
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.stage import outline
@@ -18,7 +19,7 @@ class Record:
     def __init__(self, planner: Planner, decision: Decision, verification: Verification, volume: int) -> None:
         self.decision, self.volume = decision, volume
         self.measured: list[Footprint] = []
-        self._planner, self._verification = planner, verification
+        self._planner, self.verification = planner, verification
         self._report: Report | None = None
         survey = planner.predictor.survey
         if planner.predictor.stage.source == "predicted":
@@ -26,16 +27,24 @@ class Record:
         self._modes = [(module, module.training) for module in survey.workload.model.modules()]
         self._trainable = [(p, p.requires_grad) for p in survey.workload.parameters()]
 
+    def prediction(self) -> Footprint:
+        """The chosen plan's footprint, without the cost of a whole report."""
+        decision, stage = self.decision, self._planner.predictor.stage
+        expandable = "expandable_segments" in decision.plan
+        return timed_footprint(
+            decision.trace, stage.hardware, stage.source, decision.limits.room, expandable=expandable
+        )
+
     def report(self) -> Report:
         if self._report is None:
             with self._as_planned():
                 self._report = full_report(self._planner, self.decision)
-        report = replace(self._report, verification=self._verification if self.decision.fits else None)
+        report = replace(self._report, verification=self.verification if self.decision.fits else None)
         if self.measured:
             report.measured = highest(self.measured)
             gap = report.measured.peak_allocated_bytes - report.chosen.peak_allocated_bytes
             if gap > _AGREEMENT * report.chosen.peak_allocated_bytes:
-                note = f"The real steps held {format_size(gap)} more than the trace: other tensors, or kernels' scratch."
+                note = f"The real steps held {format_size(gap)} more: other tensors, or kernels' scratch."
                 report.assumptions = [*report.assumptions, note]
         return report
 
