@@ -1,0 +1,1 @@
+"""Data-parallel training on several ranks, over torch.distributed."""

@@ -1,0 +1,146 @@
+"""torch's DistributedDataParallel, which adds up buckets of gradients while backward goes on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from leanstep import marks
+from leanstep.distributed.group import Group
+from leanstep.distributed.job import Job
+from leanstep.distributed.replicas import Replicas
+from leanstep.engine import internals
+from leanstep.engine.device import size_of
+from leanstep.engine.step import Step
+from leanstep.units import MIB
+
+BUCKET_BYTES = 25 * MIB
+
+
+class Buckets:
+    """Their memory alone, for a simulation."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self.places: dict[Tensor, Tensor] = {}  # where each gradient lives
+        for kind in internals.by_kind(parameters):
+            start = size = 0
+            for stop, parameter in enumerate(kind, 1):
+                size += size_of(parameter)
+                if size >= BUCKET_BYTES or stop == len(kind):
+                    sizes = [p.numel() for p in kind[start:stop]]
+                    bucket = marks.label(parameter.new_empty(sum(sizes)), "gradients")
+                    _note_places(self.places, kind[start:stop], bucket.split(sizes))
+                    start, size = stop, 0
+
+    def last_backward(self, loss: Tensor | None) -> None:
+        if loss is not None:
+            loss.backward()
+
+
+def _note_places(places: dict[Tensor, Tensor], parameters: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    for parameter, part in zip(parameters, parts, strict=True):
+        strides = torch.empty_like(parameter, device="meta").stride()
+        places[parameter] = part.as_strided(parameter.shape, strides)
+
+
+class _Carrier(nn.Module):
+    """DDP arms itself only through its own forward. This one is given the finished loss.
+
+    So loss_fn may call any method of the model, and earlier pieces send nothing.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
+        # `anchor` always gets a gradient, which starts DDP on a rank that has no loss.
+        # `spare` never does, so DDP does not warn that its search for unused weights found none.
+        self.anchor, self.spare = (nn.Parameter(parameters[0].new_zeros(16)) for _ in range(2))
+        self.weights = nn.ParameterList(reversed(parameters))
+
+    def forward(self, loss: Tensor | None) -> Tensor:
+        return self.anchor.sum() if loss is None else loss + self.anchor.sum()
+
+
+def _send(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    job, places, known = state
+    if bucket.index() not in known:
+        known.add(bucket.index())
+        _note_places(places, bucket.parameters(), bucket.gradients())
+    job.meet(f"bucket {bucket.index()} of the gradients")
+    # A sum, and not DDP's mean: the losses carry their weights already.
+    work = dist.all_reduce(bucket.buffer(), group=job.device_group, async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+class TorchBuckets(Buckets):
+    def __init__(self, parameters: Sequence[Tensor], job: Job) -> None:
+        self.places, self._carrier = {}, _Carrier(parameters)
+        self._ddp = nn.parallel.DistributedDataParallel(
+            self._carrier,
+            process_group=job.device_group,
+            bucket_cap_mb=BUCKET_BYTES // MIB,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+            init_sync=False,
+        )
+        self._ddp.register_comm_hook((job, self.places, set()), _send)
+        self.last_backward(None)  # shows where each gradient's place is
+
+    def last_backward(self, loss: Tensor | None) -> None:
+        with torch.enable_grad():
+            self._ddp(loss).backward()
+
+
+class BucketedReplicas(Replicas):
+    def __init__(self, step: Step, group: Group, order: Sequence[Tensor]) -> None:
+        """`order` is that in which the gradients are complete."""
+        super().__init__(step, group)
+        self.bucketed = list(order)
+        self._buckets: Buckets | None = None
+        self._sent: Any = None
+        step.around_step.append(self._collecting)
+
+    def arrange(self) -> None:
+        super().arrange()
+        self._buckets = None
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """Gradients move into their buckets at once, or earlier pieces would keep a second copy."""
+        if self.layout is not None:
+            self._buckets = self.layout.buckets(self.bucketed)
+        elif marks.simulated() and self._buckets is None:
+            self._buckets = Buckets(self.bucketed)
+        moved = self.bucketed if self._buckets else []
+        hooks = [parameter.register_post_accumulate_grad_hook(self._collect) for parameter in moved]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+            if self.layout is not None:
+                self._buckets = None
+
+    def _collect(self, parameter: Tensor) -> None:
+        assert self._buckets is not None
+        place, device = self._buckets.places[parameter], self.step.device
+        if parameter.grad is not None and parameter.grad.data_ptr() != place.data_ptr():
+            parameter.grad = place.copy_(parameter.grad).detach()
+        if marks.simulated() and self.step.final_backward:
+            with device.lane("collectives", after=device.signal()):
+                marks.note("busy", 2 * (self.group.seconds(size_of(place)) - self.group.seconds(0)))
+                self._sent = device.signal()
+
+    def backward(self, loss: Tensor, weight: float, *, last: bool) -> None:
+        if not last or self._buckets is None:
+            super().backward(loss, weight, last=last)
+            return
+        self._buckets.last_backward(loss * weight if weight else None)
+        if marks.simulated():
+            self.step.device.wait(self._sent)
+
+    def reduce(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+        done = set(self.bucketed)
+        return super().reduce([p for p in parameters if p not in done], loss)

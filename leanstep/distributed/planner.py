@@ -1,0 +1,156 @@
+"""Weighs whole replicas against sharded weights, and says how many cards a model needs."""
+
+from leanstep.distributed.step import cut_between_ranks
+from leanstep.engine.cutting import Cut
+from leanstep.engine.denominators import Count
+from leanstep.engine.device import size_of
+from leanstep.planner.budget import Limits
+from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.predictor import NEVER
+from leanstep.planner.search import Ladder, Search
+from leanstep.plans import Plan
+from leanstep.report import Finding, Report
+from leanstep.strategies.base import Declined
+from leanstep.strategies.ddp import DDP
+from leanstep.strategies.fsdp import FSDP
+from leanstep.strategies.registry import ACROSS_RANKS, STRATEGIES
+from leanstep.strategies.sharded_optimizer import ShardedOptimizer
+from leanstep.units import format_size
+
+_MOST_RANKS = 1024
+
+
+class SharedPlanner(Planner):
+    counts_cards = True  # a running job cannot change their number, and need not wait for the answer
+    coupling = ""  # why real data showed that rows cannot be weighted
+
+    def _offer(self, name: str) -> list[Ladder] | Declined:
+        if name in ACROSS_RANKS and self.predictor.stage.source != "predicted":
+            return Declined("Its memory can be predicted only for a step that runs without data.")
+        return super()._offer(name)
+
+    def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
+        """Sharding the weights changes what every other strategy is worth, so each side has its own search."""
+        judge = Search(
+            self.predictor, {}, base, lambda o: self.fits(o, limits.room), limits.room, limits.host
+        )
+
+        def added(plan: Plan, name: str) -> Plan | None:
+            offer = declined.get(name) or self.offer(name)
+            if isinstance(offer, Declined):
+                declined[name] = offer
+                return None
+            plan = plan.using(name, offer[0][0])
+            return None if self.predictor.outcome(plan).error else plan
+
+        def merit(plan: Plan) -> tuple[bool, float]:
+            fits = judge.fits(plan)
+            return not fits, judge.cost(plan) if fits else self.predictor.outcome(plan).peak
+
+        if FSDP.name in base:
+            return super()._search(base, limits, declined)
+        plans = []
+        if self._replica_bytes() <= limits.room:
+            plans.append(super()._search(base, limits, declined))
+            if self.options.train and judge.fits(plans[0]) and (overlapped := added(plans[0], DDP.name)):
+                plans.append(overlapped)
+            costless = all(STRATEGIES[n].role == "free" or n in base for n in plans[0].strategies)
+            if costless and judge.fits(plans[0]):
+                return min(plans, key=merit)
+        if sharded := added(base.using(ShardedOptimizer.name, None), FSDP.name):
+            plans.append(super()._search(sharded, limits, declined))
+        return min(plans, key=merit) if plans else super()._search(base, limits, declined)
+
+    def _replica_bytes(self) -> int:
+        """What no strategy takes from a rank that has the whole model. It only spares a hopeless search."""
+        seen = self.predictor.survey.seen
+        gradients = [p for p in seen.gradient_order if p not in seen.sparse_gradients and self.options.train]
+        return sum(map(size_of, [*self.predictor.workload.parameters(), *gradients]))
+
+    def annotate(self, report: Report, decision: Decision) -> None:
+        ranks = self.options.ranks
+        report.assumptions += [
+            f"Figures are for one of {ranks} ranks, each with a batch of this size.",
+            *self._how_ranks_add_up(),
+        ]
+        if self.hardware.is_cuda:
+            report.assumptions.append(
+                "Collectives are timed at the speed of the host link, which NVLink beats and a network may "
+                "not reach. NCCL's own buffers lie outside the allocator, and are not counted."
+            )
+        if self.counts_cards and (finding := self._fewest_ranks(decision)):
+            report.findings.insert(0, finding)
+
+    def _how_ranks_add_up(self) -> list[str]:
+        found = self.predictor.survey.fact(cut_between_ranks)
+        if isinstance(found, Cut) and not self.coupling:
+            if len(found.divisors) == 1 or not any(isinstance(d, Count) for d in found.divisors):
+                return []
+            return [
+                "The loss has terms that divide by different counts. The result equals one process on the "
+                "joined batch only while those counts are in the same proportion on every rank."
+            ]
+        weighted = not isinstance(found, Cut) and found.guess is not None
+        reason = self.coupling if isinstance(found, Cut) else found.reason
+        result = "Each rank's loss is weighted by its count" if weighted else "The result is plain DDP's"
+        return [
+            f"{result}, and may differ from one process on the joined batch: {reason}. "
+            "Each rank sees only its own rows, and rank 0's buffers are kept."
+        ]
+
+    def _fewest_ranks(self, decision: Decision) -> Finding | None:
+        """Traces the leanest plan that keeps everything on the cards, for other numbers of them."""
+        survey, room = self.predictor.survey, decision.limits.room
+        plan = self.options.base
+        for name in (
+            "lean_update",
+            FSDP.name,
+            "sliced_loss",
+            "gradient_accumulation",
+            "activation_checkpointing",
+        ):
+            if not isinstance(offer := decision.declined.get(name) or self.offer(name), Declined):
+                plan = plan.using(name, offer[0][-1])
+        plan = plan.using("mixed_precision", decision.plan.strategies.get("mixed_precision"))
+        if FSDP.name not in plan:
+            return None
+        peaks: dict[int, int] = {}
+        low, high, count = 0, None, self.options.ranks
+        try:
+            while high is None or high - low > 1:
+                survey.ranks = count
+                outcome = self.predictor.variant(plan if count > 1 else plan.using(FSDP.name, None))
+                peaks[count] = outcome.peak
+                low, high = (low, count) if self.fits(outcome, room) else (count, high)
+                if outcome.peak == NEVER or (high is None and count >= _MOST_RANKS):
+                    break
+                count = _next_count(peaks, room, low, high)
+        finally:
+            survey.ranks = self.options.ranks
+        if high is not None:
+            return Finding(
+                "cards_needed",
+                f"With sharded weights, this step needs {high} card{'s' * (high > 1)}",
+                f"With {high}, the leanest plan that offloads nothing is predicted to peak at "
+                f"{format_size(peaks[high])} on each.",
+                f"Plan with --gpus {high} to see it. More cards leave room for a faster plan.",
+            )
+        if peaks[low] == NEVER:
+            return None
+        return Finding(
+            "cards_needed",
+            "More cards would not be enough on their own",
+            f"With {low}, the leanest plan that offloads nothing still peaks at {format_size(peaks[low])} on each.",
+            "Gathered weights and activations do not shrink with more cards. Shorten the rows, or use larger cards.",
+        )
+
+
+def _next_count(peaks: dict[int, int], room: int, low: int, high: int | None) -> int:
+    """The peak is close to a + b / count, so two traces say where to look next."""
+    guess = 8 * low if high is None else (low + high) // 2
+    if 1 < len(peaks) < 6:
+        (first, near), (second, far) = sorted(peaks.items(), key=lambda pair: abs(pair[1] - room))[:2]
+        shared = (near - far) / (1 / first - 1 / second)
+        spare = 0.98 * room - (near - shared / first)
+        guess = int(shared / spare) + 1 if shared > 0 and spare > 0 else (high and guess) or _MOST_RANKS
+    return max(low + 1, min(guess, _MOST_RANKS if high is None else high - 1))

@@ -1,0 +1,129 @@
+"""Every rank has the whole model, and gradients are added up in place after the last backward pass."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from leanstep import marks
+from leanstep.distributed.group import Group
+from leanstep.distributed.shards import Shards
+from leanstep.engine import internals
+from leanstep.engine.device import size_of
+from leanstep.engine.ranks import Ranks
+from leanstep.engine.step import Step
+
+T = TypeVar("T")
+_NONE, _DENSE, _SPARSE = range(3)
+
+
+class Layout(Protocol):
+    """Holds what outlasts a step in a real job."""
+
+    def arrange(self, ranks: "Replicas") -> None: ...
+
+    def buckets(self, parameters: Sequence[Tensor]) -> Any: ...
+
+
+class Replicas(Ranks):
+    """Until a job connects it, it is simulated, or runs on its own to be verified."""
+
+    reduces_each_piece = False
+
+    def __init__(self, step: Step, group: Group) -> None:
+        self.step, self.group, self.count = step, group, group.count
+        self.layout: Layout | None = None
+        self.split_state: list[Tensor] = []  # parameters whose optimizer state is held by rows
+        self.shares_buffers = False
+
+    def arrange(self) -> None:
+        if self.layout is not None:
+            self.layout.arrange(self)
+        elif marks.simulated():
+            Shards(self.step.workload.optimizer, self.group).arrange([], self.split_state, self.step.device)
+
+    def around(self, forward: Callable[[], T]) -> T:
+        return forward()
+
+    def end_step(self) -> None:
+        pass
+
+    def total(self, counted: float) -> float:
+        return sum(self.group.gather("the loss's count", 0.0 if self.group.idle else counted))
+
+    def all_true(self, flag: bool) -> bool:
+        return all(self.group.gather("the check for overflow", flag))
+
+    def reduce(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
+        loss = loss.clone()
+        self._add_up([p for p in parameters if p.requires_grad], loss)
+        return loss
+
+    def _add_up(self, parameters: list[Tensor], loss: Tensor) -> None:
+        group, kinds = self.group, bytes(map(_kind, parameters))
+        everyone = group.gather("the gradients' sum", kinds)
+        dense, sparse = [loss], []
+        for parameter, found in zip(parameters, zip(*everyone, strict=True), strict=True):
+            if _DENSE in found:
+                if _kind(parameter) != _DENSE:
+                    zeros = marks.label(torch.zeros_like(parameter), "gradients")
+                    parameter.grad = zeros if parameter.grad is None else zeros.add_(parameter.grad)
+                dense.append(_in_memory_order(parameter))
+            elif _SPARSE in found:  # where no rank has one it stays None, and the optimizer skips it
+                sparse.append(parameter)
+        buffers = [b.data for b in self.step.workload.model.buffers()] if self.shares_buffers else []
+        room = self.step.update.slice_bytes // 2
+        sums, copies = list(_packs(dense, room)), list(_packs(buffers, room))
+        largest = max((sum(map(size_of, pack)) for pack in sums + copies if len(pack) > 1), default=0)
+        bucket = marks.label(torch.empty(largest, dtype=torch.uint8, device=loss.device), "workspaces")
+        group.meet("the gradients' sum")  # all that needs memory has it by now
+        for packs, collective in ((sums, group.add_up), (copies, group.copy_from_main)):
+            for pack in packs:
+                _through(bucket, pack, collective)
+        for parameter in [] if marks.simulated() else sparse:
+            own = None if parameter.grad is None else parameter.grad.cpu()  # NCCL has no sparse sum
+            first, *rest = (part for part in group.gather("a sparse gradient", own) if part is not None)
+            parameter.grad = sum(rest, first).to(parameter.device)
+
+
+def _kind(parameter: Tensor) -> int:
+    return _NONE if parameter.grad is None else _SPARSE if parameter.grad.is_sparse else _DENSE
+
+
+def _in_memory_order(parameter: Tensor) -> Tensor:
+    """The gradient as one contiguous run, in an order that is the same on every rank."""
+    gradient = parameter.grad
+    assert gradient is not None
+    if gradient.is_contiguous() and parameter.is_contiguous():
+        return gradient
+    if gradient.stride() != parameter.stride():
+        gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    return gradient.as_strided((gradient.numel(),), (1,))
+
+
+def _packs(tensors: Sequence[Tensor], room: int) -> Iterator[list[Tensor]]:
+    """Small tensors travel together, and large ones alone."""
+    for kind in internals.by_kind([t for t in tensors if t.layout == torch.strided and t.numel()]):
+        pack: list[Tensor] = []
+        for tensor in kind:
+            if size_of(tensor) > room // 2 or not tensor.is_contiguous():
+                yield [tensor]
+                continue
+            if sum(map(size_of, pack)) + size_of(tensor) > room:
+                yield pack
+                pack = []
+            pack.append(tensor)
+        if pack:
+            yield pack
+
+
+def _through(bucket: Tensor, pack: list[Tensor], collective: Callable[[Tensor], None]) -> None:
+    if len(pack) == 1:
+        collective(pack[0])
+        return
+    flat = bucket[: sum(map(size_of, pack))].view(pack[0].dtype)
+    parts, originals = flat.split([t.numel() for t in pack]), [t.view(-1) for t in pack]
+    internals.copy_all(parts, originals)
+    collective(flat)
+    internals.copy_all(originals, parts)

@@ -1,0 +1,138 @@
+"""Whatever goes wrong on one rank, all plan again or all stop. Nothing hangs."""
+
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import leanstep
+from tests.distributed.cases import LAYOUTS, assert_same, build, outcome, plain, share, warnings_of_leanstep
+from tests.distributed.crew import Crew
+
+
+def trainer_for(layout, steps=3):
+    model, optimizer, loss_fn, batches = build("tagger", steps)
+    options = {"plan": LAYOUTS[layout], "mixed_precision": "no", "verify": False}
+    return leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", **options), [share(b) for b in batches]
+
+
+def arm(module, phase, action):
+    """On the last rank, `action` happens once, in the next real pass."""
+    pending = [action] if dist.get_rank() == dist.get_world_size() - 1 else []
+
+    def fire(*_):
+        if pending and not leanstep.marks.simulated():
+            pending.pop()()
+
+    def hook(_, __, output):
+        if phase == "forward":
+            fire()
+        elif output.requires_grad:
+            output.register_hook(fire)
+
+    module.register_forward_hook(hook)
+
+
+def run_out_of_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def survive(layout, phase):
+    trainer, batches = trainer_for(layout)
+    with trainer, warnings_of_leanstep() as warnings:
+        losses = [trainer.step(batches[0]).loss.item()]
+        arm(trainer.model.layers[2][1], phase, run_out_of_memory)
+        losses += [trainer.step(batch).loss.item() for batch in batches[1:]]
+        plan = trainer._runner.record.decision.plan
+    return outcome(trainer.model, trainer.optimizer, losses) | {"plan": plan, "warnings": warnings}
+
+
+@pytest.mark.parametrize(
+    ("layout", "phase"), [("in_place", "forward"), ("ddp", "backward"), ("fsdp", "backward")]
+)
+def test_out_of_memory_on_one_rank_makes_all_plan_again(two, layout, phase):
+    results = two.run(survive, layout, phase)
+    assert results[0]["plan"] == results[1]["plan"]
+    assert "out of memory; retrying" in results[0]["warnings"][0]
+    assert_same(results, plain("tagger"))
+
+
+def fail_in_update(folder):
+    trainer, batches = trainer_for("fsdp")
+    trainer.step(batches[0])
+    trainer.save_state(folder)
+    if not trainer.is_main:
+        trainer.optimizer.register_step_pre_hook(lambda *_: run_out_of_memory())
+    with pytest.raises(leanstep.UpdateInterruptedError, match="Rank 1 ran out of memory"):
+        trainer.step(batches[1])
+
+
+def finish_alone(folder):
+    model, optimizer, loss_fn, batches = build("tagger")
+    with leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", device="cpu") as trainer:
+        trainer.load_state(folder)
+        for batch in batches[trainer.steps :]:
+            trainer.step(batch)
+    expected = plain("tagger")
+    del expected["losses"]
+    assert_same([outcome(model, optimizer, [])], expected)
+
+
+def test_out_of_memory_in_one_update_stops_all_and_the_saved_state_loads(two, tmp_path):
+    two.run(fail_in_update, tmp_path)
+    finish_alone(tmp_path)
+
+
+def raise_own_error():
+    trainer, batches = trainer_for("ddp")
+    trainer.step(batches[0])
+    arm(trainer.model.layers[2][1], "backward", lambda: {}["missing"])
+    with pytest.raises(leanstep.RankError if trainer.is_main else KeyError, match="missing"):
+        trainer.step(batches[1])
+    with trainer:  # no weight has changed, so a script that catches it can go on
+        losses = [trainer.step(batch).loss.item() for batch in batches[1:]]
+    return outcome(trainer.model, trainer.optimizer, losses)
+
+
+def test_an_error_on_one_rank_is_raised_on_all(two):
+    expected = plain("tagger")
+    assert_same(two.run(raise_own_error), expected | {"losses": expected["losses"][1:]})
+
+
+def run_out_of_batches():
+    trainer, batches = trainer_for("in_place")
+    trainer.step(batches[0])
+    with pytest.raises(leanstep.RankError, match="gone different ways"):
+        trainer.step(batches[1]) if trainer.is_main else trainer.evaluate(batches)
+
+
+def test_ranks_that_make_different_calls_stop(two):
+    two.run(run_out_of_batches)
+
+
+def lose_a_rank(folder, layout, number, words):
+    trainer, batches = trainer_for(layout)
+    trainer.step(batches[0])
+    trainer.save_state(folder)
+    arm(trainer.model.layers[2][1], "backward", lambda: os.kill(os.getpid(), number))
+    with pytest.raises(leanstep.RankError, match=words), trainer:
+        trainer.step(batches[1])
+
+
+@pytest.mark.parametrize(
+    ("layout", "number", "words", "timeout"),
+    [
+        ("fsdp", signal.SIGKILL, "exited or been killed", 900),
+        ("ddp", signal.SIGKILL, "exited or been killed", 900),
+        ("in_place", signal.SIGSTOP, "has not answered for 8 s", 8),
+    ],
+)
+def test_a_lost_rank_stops_the_other_and_the_saved_state_loads(tmp_path, layout, number, words, timeout):
+    crew = Crew(2, tmp_path, timeout)
+    try:
+        crew.run(lose_a_rank, tmp_path / "state", layout, number, words, answering=[0])
+    finally:
+        crew.stop()
+    finish_alone(tmp_path / "state")

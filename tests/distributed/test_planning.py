@@ -1,0 +1,114 @@
+"""One plan for all ranks, and its memory per rank."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import leanstep
+from leanstep.units import MIB
+from tests.distributed.cases import LAYOUTS, assert_same, outcome, plain_steps, share
+
+
+def wide(rows=64, width=256, depth=10, steps=3):
+    """Its weights outweigh its activations, so sharding is what helps."""
+    torch.manual_seed(0)
+    blocks = (
+        nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        for _ in range(depth)
+    )
+    model = nn.Sequential(nn.Linear(16, width), *blocks, nn.Linear(width, 9))
+    batches = [(torch.randn(rows, 16), torch.randint(9, (rows,))) for _ in range(steps)]
+    return model, torch.optim.AdamW(model.parameters(), eps=1e-3), classify, batches
+
+
+def classify(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def peaks(plan, rows):
+    model, optimizer, loss_fn, batches = wide(rows)
+    with leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", plan=plan, verify=False) as trainer:
+        for batch in batches:
+            trainer.step(batch)
+        record = trainer._runner.record
+        return leanstep.planner.predictor.peak_bytes(
+            record.decision.trace, trainer._runner.device.hardware
+        ), trainer.peak_bytes
+
+
+LEAN = {
+    "lean_update": {"fused": True},
+    "gradient_accumulation": {"pieces": 2},
+    "activation_checkpointing": {},
+}
+
+
+@pytest.mark.parametrize(("extra", "rows"), [({}, 512), (LEAN, 64)], ids=["plain", "lean"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_predicted_memory_is_within_five_percent(two, layout, extra, rows):
+    for predicted, measured in two.run(peaks, LAYOUTS[layout] | extra, rows):
+        print(f"{layout}: predicted {predicted / MIB:.2f} MiB, measured {measured / MIB:.2f} MiB")
+        assert predicted == pytest.approx(measured, rel=0.05)
+
+
+def train_within(budgets):
+    model, optimizer, loss_fn, batches = wide()
+    with leanstep.LeanTrainer(
+        model, optimizer, loss_fn, budgets[dist.get_rank()], mixed_precision="no"
+    ) as trainer:
+        losses = [trainer.step(share(batch)).loss.item() for batch in batches[:-1]]
+        # Only one rank asks, as a script that prints it would.
+        report = trainer.report().to_dict() if trainer.is_main else None
+        losses.append(trainer.step(share(batches[-1])).loss.item())
+        plan, peak = trainer._runner.record.decision.plan, trainer.peak_bytes
+    return outcome(model, optimizer, losses) | {"plan": plan, "peak": peak, "report": report}
+
+
+@pytest.mark.parametrize(("smallest", "needed"), [(36, "sharded_optimizer"), (28, "fsdp")])
+def test_the_smallest_budget_decides(two, smallest, needed):
+    results = two.run(train_within, ["1GiB", smallest * MIB])
+    assert results[0]["plan"] == results[1]["plan"]
+    assert needed in results[0]["plan"]
+    assert max(result["peak"] for result in results) <= smallest * MIB
+    assert_same(results, plain_steps(*wide()))
+    report = results[0]["report"]
+    assert report["ranks"] == 2
+    assert next(row for row in report["strategies"] if row["name"] == needed)["status"] == "chosen"
+
+
+def refused():
+    model, optimizer, loss_fn, batches = wide(depth=5)
+    trainer = leanstep.LeanTrainer(
+        model, optimizer, loss_fn, ["1GiB", "4MiB"][dist.get_rank()], mixed_precision="no"
+    )
+    with pytest.raises(leanstep.DoesNotFitError) as caught:
+        trainer.step(share(batches[0]))
+    return caught.value.report.shortfall_bytes
+
+
+def test_all_ranks_refuse_when_one_has_no_room(two):
+    assert all(shortfall > 0 for shortfall in two.run(refused))
+
+
+def test_planning_for_several_ranks_needs_no_other_process():
+    model, optimizer, loss_fn, batches = wide(rows=8, depth=6, width=512)
+
+    def report(gpus):
+        return leanstep.plan(
+            model,
+            optimizer,
+            loss_fn,
+            batches[0],
+            budget=48 * MIB,
+            gpus=gpus,
+            mixed_precision="no",
+            device="cpu",
+        )
+
+    first = report(2)
+    needed = int(next(f for f in first.findings if f.kind == "cards_needed").title.split()[-2])
+    assert not first.fits and needed > 2
+    assert report(needed).fits
+    assert not dist.is_initialized()
