@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import sys
+from collections.abc import Iterator
 
 from leanstep.api import bench_plans, plan_baseline_only, plan_workload, resolve_device, resolve_hardware
 from leanstep.cli.isolation import expect_progress
@@ -12,7 +13,7 @@ from leanstep.errors import LeanstepError, TraceError, UsageError
 from leanstep.hardware import Hardware
 from leanstep.memory.simulation import without_data
 from leanstep.planner.bench import measure_row, run_row
-from leanstep.report import BenchRow, Report
+from leanstep.report import BenchRow, Finding, Report
 from leanstep.targets.bare import load_bare_model
 from leanstep.targets.hub import load_hub_model
 from leanstep.targets.loaded import Loaded
@@ -20,6 +21,7 @@ from leanstep.targets.request import Request
 from leanstep.targets.script.load import load_script, measure_script
 from leanstep.targets.user_code import explain
 from leanstep.targets.workload_file import load_workload_file
+from leanstep.units import format_size
 
 _LOADERS = {"workload": load_workload_file, "model": load_bare_model, "hub": load_hub_model}
 _SHARED_LIBRARIES = ("transformers", "peft", "torchvision", "timm")
@@ -47,10 +49,8 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
     report.assumptions[:0] = loaded.assumptions
     if report.fits and loaded.workload is not None:
         report.snippet = loaded.advise(_trainer_options(request, report, precision))
-    if request.target.kind == "script" and "weight_streaming" in report.plan["strategies"]:
-        report.assumptions.append(
-            "The script leaves the model on the CPU: remove its .to(device) or .cuda()."
-        )
+    if request.target.kind == "script":
+        report.findings[:0] = _outside_the_trainer(report, loaded)
     if for_bench:
         report.bench = _bench_rows(loaded, hardware, report, precision)
     libraries = [name for name in sys.modules if name.partition(".")[0] in _SHARED_LIBRARIES]
@@ -111,6 +111,25 @@ def _report(request: Request, loaded: Loaded, hardware: Hardware, precision: str
         baseline=loaded.baseline,
         where=where,
     )
+
+
+def _outside_the_trainer(report: Report, loaded: Loaded) -> Iterator[Finding]:
+    """What else in a script could still run out of memory."""
+    need = loaded.evaluation_bytes + max(report.chosen.at_rest_bytes, default=0)
+    if report.fits and loaded.evaluation_bytes and need > report.budget_bytes:
+        yield Finding(
+            "evaluation",
+            "The script's own evaluation does not fit the budget",
+            f"Its passes without gradients take about {format_size(need)}, and the plan covers only training.",
+            "Evaluate with trainer.evaluate(batches), or on smaller batches.",
+        )
+    if "weight_streaming" in report.plan["strategies"]:
+        yield Finding(
+            "placement",
+            "The script must leave the model on the CPU",
+            "The plan keeps the weights on the host, and brings each block over as it runs.",
+            "Remove the model's .to(device) or .cuda(), and evaluate with trainer.evaluate(batches).",
+        )
 
 
 def _bench_rows(loaded: Loaded, hardware: Hardware, report: Report, precision: str) -> list[BenchRow]:

@@ -132,6 +132,13 @@ def test_a_script_larger_than_the_hosts_memory_takes_its_cuda_path_with_no_gpu(c
     assert "6 micro-batches of 4 rows become one batch of 24" in assumptions
 
 
+def test_evaluation_is_left_out_of_the_baseline_and_flagged_if_it_does_not_fit(command):
+    source = SET_UP + "with torch.no_grad():\n    model(torch.zeros(10**6, 4))\n" + LOOP
+    report = command("plan", write(source), *ON_CPU, "--budget", "1MiB").report
+    assert report["fits"] and report["baseline"]["peak_allocated_bytes"] < 1024
+    assert report["findings"][0]["kind"] == "evaluation" and "7.63 MiB" in report["findings"][0]["evidence"]
+
+
 def test_the_data_set_stays_on_the_host_and_workers_run(command):
     script = shutil.copy(SCRIPTS / "functions_and_loader.py", "train.py")
     run = command("plan", script, "--gpu", "RTX 4090", "--json", "--", "--workers", 1, "--rows", 4096)

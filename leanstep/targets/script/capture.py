@@ -43,6 +43,9 @@ class Captured:
         result = _Rename({**renamed, **local}).visit(copy.deepcopy(result))
         if body and _assigns(body[-1]) == ast.unparse(result):
             result = body.pop().value
+        elif body and ast.unparse(result) in (parts := _unpacked(body[-1])):
+            index = ast.Constant(parts.index(ast.unparse(result)))
+            result = ast.Subscript(body.pop().value, index, ast.Load())
         taken = {*items, *exposed_names([*body, ast.Expr(result)]), *local.values()}
         model = next(iter(local.values())) if len(local) == 1 else unused("model", taken)
         batch = items[0] if len(items) == 1 else unused("batch", taken)
@@ -194,6 +197,13 @@ def _read_later(forward: Forward, habits: Habits, inputs: Inputs) -> set[str]:
 def _assigns(statement: Any) -> str | None:
     is_single = isinstance(statement, ast.Assign) and len(statement.targets) == 1
     return statement.targets[0].id if is_single and isinstance(statement.targets[0], ast.Name) else None
+
+
+def _unpacked(statement: Any) -> list[str]:
+    """The names in `logits, loss = model(x, y)`."""
+    is_call = isinstance(statement, ast.Assign) and isinstance(statement.value, ast.Call)
+    targets = getattr(statement.targets[0], "elts", []) if is_call and len(statement.targets) == 1 else []
+    return [target.id for target in targets] if all(isinstance(t, ast.Name) for t in targets) else []
 
 
 class _Rename(ast.NodeTransformer):

@@ -46,6 +46,10 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
         f"The script's {step.pieces} micro-batches of {rows} rows become one batch of {step.pieces * rows}, "
         "which LeanTrainer cuts as it needs."
     ]
+    if joined.loss_name:
+        assumptions.append(
+            f"After the change `{joined.loss_name}` covers all of them, and not only the last."
+        )
     if not all(isinstance(divisor, str) for divisor in cut.divisors):
         assumptions.append(
             "If labels are ignored or weighted unevenly between micro-batches, the result differs a little: "

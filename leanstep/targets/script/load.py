@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from leanstep import marks
 from leanstep.errors import TraceTooLongError
 from leanstep.hardware import Hardware
-from leanstep.memory.footprint import footprint, peak_bytes
-from leanstep.memory.phantoms import is_phantom
+from leanstep.memory.footprint import footprint
+from leanstep.memory.phantoms import is_phantom, phantom_like
 from leanstep.memory.recorder import record
 from leanstep.memory.simulation import simulate, simulate_script, without_data
 from leanstep.report import Footprint
@@ -27,7 +27,7 @@ from leanstep.targets.script.pretend import pretending
 from leanstep.targets.script.run import Deadline, run_script
 from leanstep.targets.script.slicing import UnsupportedError
 from leanstep.targets.script.stage import CountedStage, SharedStage, Stage
-from leanstep.targets.script.tidy import lasting_bytes, training_only
+from leanstep.targets.script.tidy import evaluation_bytes, lasting_bytes, training_only
 from leanstep.trace import Trace
 from leanstep.trees import tensors_in
 from leanstep.units import MIB, format_size
@@ -51,9 +51,8 @@ def load_script(
         assumptions.append(
             f"The script put nothing on a GPU. The figures are as if it ran on {hardware.name}."
         )
-    if (higher := peak_bytes(whole, hardware)) > 1.05 * peak_bytes(baseline, hardware):
-        assumptions.append(f"Outside training, its set-up or evaluation reaches {format_size(higher)}.")
     loaded = Loaded(None, lambda options: "", assumptions, habits.precision, baseline)
+    loaded.evaluation_bytes = evaluation_bytes(whole)
     try:
         step, more = join_pieces(capture(habits), hardware)
         with contextlib.nullcontext() if real else without_data(hardware):

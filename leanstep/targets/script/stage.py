@@ -126,6 +126,7 @@ class SharedStage(Stage):
     def __init__(self, ledger: Any, *, is_cuda: bool) -> None:
         super().__init__(ledger)
         self._is_cuda = is_cuda
+        self._evaluated: set[Any] = set()
         self._results: dict[Any, tuple[Any, list[bool]]] = {}
 
     @contextmanager
@@ -213,7 +214,9 @@ class SharedStage(Stage):
                 marks.note(SKIPPED)
             real = self._replay(*self._results[key])
         result = super().call(real, module, args, kwargs, evaluates=evaluates, passes=passes)
-        if is_skippable and key not in self._results:
+        if evaluates and key not in self._evaluated:  # the second runs too, beside the first one's outputs
+            self._evaluated.add(key)
+        elif is_skippable and key not in self._results:
             with_gradient = [tensor.requires_grad for tensor in tensors_in(result)]
             self._results[key] = map_tensors(self.twin, result), with_gradient
         return result

@@ -36,6 +36,26 @@ def training_only(trace: Trace) -> Trace:
     return replace(trace, events=_with_repeats([*events, *(aside or ())]))
 
 
+def evaluation_bytes(trace: Trace) -> int:
+    """The most that passes without gradients add to what was held when they began."""
+    live = most = 0
+    start: int | None = None
+    is_evaluating = False
+    for event in trace.events:
+        if isinstance(event, Note) and event.kind == EVALUATION:
+            is_evaluating = event.value
+            start = live if start is None and is_evaluating else start
+        elif isinstance(event, Note):
+            start = None
+        elif isinstance(event, Release):
+            live -= 0 if event.allocation.on_host else event.allocation.bytes
+        elif isinstance(event, Allocation) and not event.on_host:
+            live += event.bytes
+            if is_evaluating and start is not None:
+                most = max(most, live - start)
+    return most
+
+
 def lasting_bytes(trace: Trace) -> int:
     """Device memory from before the first backward pass that is still held at the end."""
     held: dict[Allocation, None] = {}
