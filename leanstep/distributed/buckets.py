@@ -70,8 +70,13 @@ def _send(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Ten
         _note_places(places, bucket.parameters(), bucket.gradients())
     job.meet(f"bucket {bucket.index()} of the gradients")
     # A sum, and not DDP's mean: the losses carry their weights already.
-    work = dist.all_reduce(bucket.buffer(), group=job.device_group, async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])
+    buffer = bucket.buffer()
+
+    def summed(done: Any) -> Tensor:
+        done.value()  # raises if the collective failed
+        return buffer
+
+    return dist.all_reduce(buffer, group=job.device_group, async_op=True).get_future().then(summed)
 
 
 class TorchBuckets(Buckets):

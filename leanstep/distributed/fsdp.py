@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
+from leanstep.distributed import internals
 from leanstep.distributed.job import Job
 from leanstep.distributed.shards import Shards
 from leanstep.distributed.units import Unit, homes_of, install
@@ -27,7 +28,7 @@ def as_dtensor(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
 
 
 class _Root(nn.Module):
-    """Its forward is the whole loss, so that loss_fn may call any method and read any of the root's weights."""
+    """Its forward is the whole loss, so loss_fn may call any method and read the root's weights."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -65,6 +66,7 @@ class _Before:
     def restore(self) -> None:
         attributes = vars(self._module)
         self._module.__class__ = self._class
+        internals.forget_fsdp(self._module)
         for name in self._names:
             attributes.pop(name, None)
         for name, keys in self._hooks.items():
@@ -121,8 +123,7 @@ class FullySharded:
         }
         install(self._homes, self.sharded.__getitem__)
         model.register_forward_pre_hook(self._refuse_stray_call, prepend=True)
-        # FSDP2 would start at its first forward pass, and add more hooks then.
-        _start(self._root)
+        internals.start_fsdp(self._root)
         with torch.no_grad():
             for parameter, sharded in self.sharded.items():
                 parameter.data = sharded.to_local()  # type: ignore[attr-defined]  # it may have been padded
@@ -196,8 +197,3 @@ class FullySharded:
         self._root.reshard()  # type: ignore[operator]
         for sharded in self.sharded.values():
             sharded.grad = None
-
-
-def _start(root: nn.Module) -> None:
-    """Run FSDP2's lazy set-up now, which is private: its public `unshard` would need the other ranks."""
-    root._get_fsdp_state()._lazy_init()  # type: ignore[operator]

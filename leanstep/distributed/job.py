@@ -1,4 +1,4 @@
-"""A real job. Its ranks confer on the host before each collective, so that a failure never leaves one waiting."""
+"""A real job. Its ranks confer on the host before each collective, so a failure leaves none waiting."""
 
 import ctypes
 import os

@@ -79,6 +79,7 @@ class JobLayout:
             self._fsdp.remove()
             self._fsdp = None
             self.workload.originals.clear()
+            gc.collect()  # FSDP2's state is full of cycles, and may hold gathered weights
 
     def follow_freezing(self) -> None:
         """The user freezes the model's parameters, which under FSDP2 are not the optimizer's."""

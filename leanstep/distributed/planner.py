@@ -30,7 +30,7 @@ class SharedPlanner(Planner):
         return super()._offer(name)
 
     def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
-        """Sharding the weights changes what every other strategy is worth, so each side has its own search."""
+        """Sharding the weights changes what every other strategy is worth, so each side is searched."""
         judge = Search(
             self.predictor, {}, base, lambda o: self.fits(o, limits.room), limits.room, limits.host
         )
@@ -140,8 +140,9 @@ class SharedPlanner(Planner):
         return Finding(
             "cards_needed",
             "More cards would not be enough on their own",
-            f"With {low}, the leanest plan that offloads nothing still peaks at {format_size(peaks[low])} on each.",
-            "Gathered weights and activations do not shrink with more cards. Shorten the rows, or use larger cards.",
+            f"With {low}, the leanest plan that offloads nothing is predicted to peak at "
+            f"{format_size(peaks[low])} on each.",
+            "More cards do not shrink gathered weights or activations. Use shorter rows or larger cards.",
         )
 
 

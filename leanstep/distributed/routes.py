@@ -50,7 +50,7 @@ def _digest(value: Any) -> int:
 
 
 def grown(batch: Any, shape: Shape) -> Any:
-    """For tracing only: the batch at the size of the largest. The batch itself if it is that, or cannot grow."""
+    """For tracing only: the batch at the largest size. The batch itself if it has that, or cannot grow."""
     tensors = trees.tensors_in(batch)
     sizes = tuple(tuple(tensor.shape) for tensor in tensors)
     if sizes == shape.sizes or list(map(len, sizes)) != list(map(len, shape.sizes)):
