@@ -156,13 +156,17 @@ class SharedChooser(Chooser):
         result = self._compare(
             planner, replace(decision, plan=local), batch, sharded=FSDP.name in decision.plan
         )
+        if isinstance(result, Fault):
+            return result
         cut = planner.predictor.survey.cut
-        if _CUT in local and isinstance(cut, Cut) and cut.doubt and isinstance(result, Verification):
+        if _CUT in local and isinstance(cut, Cut) and cut.doubt:
             if result.status == "verified":
                 self._coupling = ""
             elif self._coupling != "":
                 return Fault(_CUT, f"Nothing shows that a cut is exact: {cut.doubt}.")
-        return result
+        if result.status == "unverified":
+            return result
+        return replace(result, detail=f"On one rank, leaving out what ranks exchange. {result.detail}")
 
     def _compare(
         self, planner: Planner, decision: Decision, batch: Any, *, sharded: bool

@@ -71,7 +71,7 @@ class SharedPlanner(Planner):
         ranks = self.options.ranks
         report.assumptions += [
             f"Figures are for one of {ranks} ranks, each with a batch of this size.",
-            *self._how_ranks_add_up(),
+            *self.caveats(),
         ]
         if self.hardware.is_cuda:
             report.assumptions.append(
@@ -81,7 +81,8 @@ class SharedPlanner(Planner):
         if self.counts_cards and (finding := self._fewest_ranks(decision)):
             report.findings.insert(0, finding)
 
-    def _how_ranks_add_up(self) -> list[str]:
+    def caveats(self) -> list[str]:
+        """Why the result may not be that of one process on the joined batch."""
         found = self.predictor.survey.fact(cut_between_ranks)
         if isinstance(found, Cut) and not self.coupling:
             if len(found.divisors) == 1 or not any(isinstance(d, Count) for d in found.divisors):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from leanstep.distributed.chooser import SharedChooser
+from leanstep.distributed.planner import SharedPlanner
 from leanstep.distributed.routes import SharedRoutes
 from leanstep.distributed.step import SharedStep
 from leanstep.engine.attempt import Attempts
@@ -16,7 +17,7 @@ from leanstep.planner.planner import Decision, Planner
 from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.training.record import Record
 from leanstep.training.routes import Route, Shape
-from leanstep.training.runner import Failure, Runner
+from leanstep.training.runner import Failure, Runner, logger
 
 
 class SharedRunner(Runner):
@@ -28,6 +29,7 @@ class SharedRunner(Runner):
         self.job, self.layout = chooser.job, chooser.layout
         self._routes = SharedRoutes(self.job)
         self._resident_buckets = 0
+        self._caveats: set[str] = set()
 
     def _context(self, train: bool) -> Any:
         self.layout.follow_freezing()
@@ -52,6 +54,11 @@ class SharedRunner(Runner):
         attempts = super()._attempts(planner, decision)
         step = attempts.step
         assert isinstance(step, SharedStep)
+        assert isinstance(planner, SharedPlanner)
+        for caveat in planner.caveats() if planner.options.train and self.job.rank == 0 else ():
+            if caveat not in self._caveats and self.job.count > 1:
+                self._caveats.add(caveat)
+                logger.warning("leanstep: %s", caveat)
         step.ranks.group, step.ranks.layout = self.job, self.layout
         if not self.chooser.weighs_ranks and GradientAccumulation.name not in decision.plan:
             step.cut = None

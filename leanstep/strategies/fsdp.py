@@ -141,7 +141,7 @@ def _unit_names(survey: Survey) -> list[str]:
             return
         visited.add(block.module)
         children = [Block(f"{block.path}.{n}".lstrip("."), m) for n, m in block.module.named_children()]
-        is_head = not children and any(weight is head for weight in weights)
+        is_head = any(weight is head for weight in weights)
         small = size <= min(total * _LARGEST_SHARE, _LARGEST_BYTES) or not children
         if block.path and small and not is_head and _stands_alone(block, survey):
             yield block.path

@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 import torch.distributed as dist
@@ -52,7 +53,30 @@ def tagged(rows, length=12):
     return {"tokens": tokens, "labels": torch.where(kept, (3 * tokens + 1) % 131, -100)}
 
 
+class Experts(nn.Module):
+    """A sparse table, and a layer that only rows with a high first token use."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.rare, self.head = (
+            nn.Embedding(131, 8, sparse=True),
+            nn.Linear(8, 8),
+            nn.Linear(8, 131),
+        )
+
+    def encode(self, tokens):
+        x, high = self.table(tokens), tokens[:, :1, None] > 100
+        return self.head(x + high * self.rare(x) if high.any() else x)
+
+
+def low_rows_first(step):
+    batch = tagged(7)
+    batch["tokens"][:, 0] = torch.tensor([0] * 6 + [130])
+    return batch
+
+
 CASES = hazards.CASES | {
+    "experts": lambda: (Experts(), low_rows_first, tagging_loss),
     "tagger": lambda: (Tagger(), lambda step: tagged(7), tagging_loss),
     "one_row_each": lambda: (Tagger(), lambda step: tagged(2), tagging_loss),
 }
@@ -63,6 +87,8 @@ def build(case, steps=STEPS):
     model, make_batch, loss_fn = CASES[case]()
     # A large eps keeps the update sensitive to the gradients' scale, which is what a wrong weight changes.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=0.01, weight_decay=0.1)
+    if case == "experts":
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     return model, optimizer, loss_fn, [make_batch(step) for step in range(steps)]
 
 
@@ -92,8 +118,13 @@ def plain_steps(model, optimizer, loss_fn, batches, clip=None):
     return outcome(model, optimizer, losses)
 
 
-def plain(case, clip=None, steps=STEPS):
+@cache
+def _plain(case, clip, steps):
     return plain_steps(*build(case, steps), clip)
+
+
+def plain(case, clip=None, steps=STEPS):
+    return dict(_plain(case, clip, steps))
 
 
 def outcome(model, optimizer, losses):

@@ -1,5 +1,6 @@
 """Real ranks on loopback, started once and given one case after another."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -14,7 +15,15 @@ import torch.distributed as dist
 DEADLINE = 120
 # Ranks are forked from a server that has imported torch, which takes longer than most cases.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "leanstep.trainer", "leanstep.distributed.member"])
+_context.set_forkserver_preload(
+    [
+        "torch._dynamo",
+        "leanstep.trainer",
+        "leanstep.distributed.member",
+        "leanstep.distributed.shard_files",
+        "pytest",
+    ]
+)
 
 
 def _serve(pipe, rank, count, store, timeout):
@@ -27,6 +36,7 @@ def _serve(pipe, rank, count, store, timeout):
         world_size=count,
         timeout=timedelta(seconds=DEADLINE),
     )
+    gc.freeze()  # so that collections are quick
     while task := pipe.recv():
         function, arguments = task
         try:

@@ -112,3 +112,14 @@ def test_planning_for_several_ranks_needs_no_other_process():
     assert not first.fits and needed > 2
     assert report(needed).fits
     assert not dist.is_initialized()
+
+
+def test_weights_that_the_loss_holds_itself_are_never_sharded():
+    model, optimizer, loss_fn, batches = wide(rows=4, depth=5)
+    held = list(model.parameters())
+
+    def penalised(model, batch):
+        return loss_fn(model, batch) + sum(weight.square().sum() for weight in held)
+
+    report = leanstep.plan(model, optimizer, penalised, batches[0], budget=12 * MIB, gpus=4, device="cpu")
+    assert "fsdp" not in report.plan["strategies"] and not report.fits

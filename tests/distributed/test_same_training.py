@@ -1,8 +1,23 @@
 """Two ranks reach the weights that one plain process reaches on the joined batch."""
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
 
-from tests.distributed.cases import LAYOUTS, LEAN, assert_same, plain, train
+import leanstep
+from tests.distributed.cases import (
+    LAYOUTS,
+    LEAN,
+    assert_same,
+    build,
+    outcome,
+    plain,
+    plain_steps,
+    share,
+    train,
+    warnings_of_leanstep,
+)
 
 
 @pytest.mark.parametrize("extra", [{}, LEAN], ids=["whole", "accumulated_and_checkpointed"])
@@ -22,3 +37,60 @@ def test_another_method_than_forward_with_unequal_tokens_and_clipping(two, layou
 @pytest.mark.parametrize("case", ["one_row_each", "summed_loss", "class_weights"])
 def test_other_denominators(two, case):
     assert_same(two.run(train, case, None), plain(case))
+
+
+@pytest.mark.parametrize("layout", ["in_place", "ddp"])
+def test_sparse_gradients_and_a_layer_that_one_rank_skips(two, layout):
+    assert_same(two.run(train, "experts", LAYOUTS[layout]), plain("experts"))
+
+
+def coupled(layout):
+    def setup():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.Linear(32, 32), nn.Linear(32, 4))
+        batches = [share((torch.randn(16, 8), torch.randint(4, (16,)))) for _ in range(3)]
+        return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9), batches
+
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch[0]), batch[1])
+
+    reference, optimizer, batches = setup()
+    plain_steps(nn.parallel.DistributedDataParallel(reference), optimizer, loss_fn, batches)
+    model, optimizer, batches = setup()
+    trainer = leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", plan=LAYOUTS[layout])
+    with trainer, warnings_of_leanstep() as warnings:
+        for batch in batches:
+            trainer.step(batch)
+        said = trainer.report().assumptions if trainer.is_main else []
+    return {"weights": model.state_dict(), "ddp": reference.state_dict(), "said": said, "warnings": warnings}
+
+
+def test_coupled_rows_give_plain_ddps_result_and_say_so(two):
+    main, other = results = two.run(coupled, "fsdp")
+    assert_same(results, {"weights": main["ddp"]})
+    assert any("plain DDP's" in text and "batch normalisation" in text for text in main["said"])
+    assert len(main["warnings"]) == 1 and not other["warnings"]
+
+
+def halves(batch, count):
+    return [
+        dict(zip(batch, parts, strict=True))
+        for parts in zip(*(t.chunk(count) for t in batch.values()), strict=True)
+    ]
+
+
+def with_options(layout, options):
+    model, optimizer, loss_fn, batches = build("tagger")
+    with leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", plan=LAYOUTS[layout], **options) as trainer:
+        losses = [trainer.step(share(batch)).loss.item() for batch in batches]
+    return outcome(model, optimizer, losses)
+
+
+def test_a_custom_splitter_is_probed_and_then_weighted(two):
+    assert_same(two.run(with_options, "in_place", {"split_batch": halves}), plain("tagger"))
+
+
+def test_fp16_stays_close_and_the_ranks_stay_equal(two):
+    first, second = two.run(with_options, "fsdp", {"mixed_precision": "fp16"})
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+    torch.testing.assert_close(first["weights"], plain("tagger")["weights"], rtol=0, atol=1e-3)
