@@ -1,5 +1,9 @@
 """The textbook loop, simulated. Shared by the prediction benchmark and the tests."""
 
+import gzip
+import json
+from pathlib import Path
+
 import torch
 
 from benchmarks.architectures import layers, models
@@ -10,6 +14,17 @@ from leanstep.memory.phantoms import phantom_like
 from leanstep.memory.simulation import simulate, simulate_script, without_data
 from leanstep.trace import Allocation, Note, Release
 from leanstep.workload import Workload
+
+RECORDINGS = Path(__file__).parent / "recordings"
+
+
+def recording(name):
+    """Rows that benchmarks.record measured on an H100."""
+    plain = RECORDINGS / f"{name}.json"
+    text = (
+        plain.read_bytes() if plain.exists() else gzip.decompress(plain.with_suffix(".json.gz").read_bytes())
+    )
+    return json.loads(text)["rows"]
 
 
 def build(name, hardware, batch_size=None):

@@ -1,6 +1,6 @@
 """Record what a CUDA card really allocates, with torch alone. Predictions are compared with this.
 
-python -m benchmarks.record FOLDER [models layers kernels attention allocator] [--processes 14]
+python -m benchmarks.record FOLDER [PART ...] [--budgets FILE]
 """
 
 from benchmarks.forked import Job, run_forked  # isort: skip
@@ -13,6 +13,7 @@ import json
 import os
 import random
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -302,12 +303,17 @@ def model_jobs():
 def layer_jobs():
     names = list(layers.CASES)
     for precision in layers.PRECISIONS:
-        for half in (names[0::2], names[1::2]):
-            yield Job({"precision": precision}, layer_cases, (precision, half), gib=1.5)
+        for part in range(3):
+            yield Job({"precision": precision}, layer_cases, (precision, names[part::3]), gib=1.5)
+
+
+def recurrence_jobs():
+    for index in range(3):
+        yield Job({"kind": "recurrence"}, random_kernels, ("recurrence", 400 * index, 15), gib=4)
 
 
 def kernel_jobs():
-    for kind, count in (("convolution", 5), ("recurrence", 1), ("attention", 2)):
+    for kind, count in (("convolution", 5), ("attention", 2)):
         for index in range(count):
             yield Job({"kind": kind}, random_kernels, (kind, 400 * index, 20), gib=4)
     yield Job({"kind": "squeezed"}, random_kernels, ("convolution", 0, 20, True), gib=3)
@@ -341,9 +347,17 @@ def allocator_jobs():
                 )
 
 
+def fits_jobs(budgets):
+    for row in budgets:
+        args = (row["workload"], row["precision"], False, row["budget"])
+        environment = EXPANDABLE if row["expandable"] else {}
+        yield Job(row, plain_loop, args, row["budget"] / GIB + 0.8, environment=environment)
+
+
 PARTS = {
     "attention": lambda: [Job({}, attention_choices, gib=1)],
     "layers": layer_jobs,
+    "recurrence": recurrence_jobs,
     "kernels": kernel_jobs,
     "allocator": allocator_jobs,
     "models": model_jobs,
@@ -356,15 +370,20 @@ def main():
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--processes", type=int, default=14)
     parser.add_argument("--seconds", type=float, default=600, help="for everything")
+    parser.add_argument("--only", nargs="*", help="of the models, just these")
+    parser.add_argument(
+        "--budgets", type=Path, help="from `benchmarks.prediction budgets`; adds the part 'fits'"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     models.import_libraries()
-    jobs = []
-    for part in options.parts:
-        for job in PARTS[part]():
-            job.label["part"] = part
-            jobs.append(job)
-    rows = {part: [] for part in options.parts}
+    parts = {part: list(PARTS[part]()) for part in options.parts}
+    if options.only:
+        parts["models"] = [job for job in parts["models"] if job.label["workload"] in options.only]
+    if options.budgets:
+        parts["fits"] = list(fits_jobs(json.loads(options.budgets.read_text())))
+    jobs = [replace(job, label=job.label | {"part": part}) for part in parts for job in parts[part]]
+    rows = {part: [] for part in parts}
     for row in run_forked(jobs, processes=options.processes, seconds=options.seconds):
         rows[row.pop("part")].append(row)
         if "error" in row:

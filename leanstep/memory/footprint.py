@@ -10,6 +10,7 @@ from leanstep.trace import Allocation, Event, Note, Release, Trace
 from leanstep.units import MIB
 
 _TIMELINE_POINTS = 120
+_PAGE = 20 * MIB  # the step in which torch reserves memory
 SizeOf = Callable[[Allocation], int]
 
 
@@ -20,10 +21,11 @@ def peak_bytes(trace: Trace, hardware: Hardware, *, optional: bool = True) -> in
 
 def safety_margin(trace: Trace, hardware: Hardware, budget: int) -> int:
     """What to keep free of a budget, for what a trace cannot know."""
+    share = 0.01 + 0.005 * bool(trace.assumptions)
     if not hardware.is_cuda:
-        return budget // 100 + trace.uncertain_bytes
-    share = 0.015 if hardware.checked else 0.03
-    return int(budget * share) + min(24 * MIB, budget // 50) + trace.uncertain_bytes
+        return int(budget * share) + trace.uncertain_bytes
+    share += 0 if hardware.checked else 0.015
+    return int(budget * share) + min(_PAGE, budget // 50) + trace.uncertain_bytes
 
 
 def _device_bytes(allocation: Allocation) -> int:
