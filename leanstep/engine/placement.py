@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from leanstep import marks
 from leanstep.engine import internals
-from leanstep.engine.optimizers import per_element
 from leanstep.engine.step import Step
 
 
@@ -23,7 +22,7 @@ def arrange(step: Step) -> None:
     offloaded = step.update.state_on_host | step.weights_on_host
     for parameter in offloaded & states.keys():
         state = states[parameter]
-        state.update({k: device.to_host(v) for k, v in state.items() if per_element(v, parameter)})
+        state.update({k: device.to_host(v) for k, v in state.items() if _is_bulky(v)})
     if marks.simulated():
         return
     if device.is_real_cuda:
@@ -32,6 +31,11 @@ def arrange(step: Step) -> None:
         step.workload.model, [p for p in step.parameters if p not in step.weights_on_host], device.where
     )
     move_state(step.workload.optimizer, device.where, fused=step.update.fused, but=offloaded)
+
+
+def _is_bulky(value: object) -> bool:
+    """Not told by its shape, since sharded state has fewer rows than its parameter."""
+    return isinstance(value, Tensor) and value.dim() > 0
 
 
 def move_model(model: nn.Module, parameters: list[Tensor], where: torch.device) -> None:
@@ -53,9 +57,7 @@ def move_state(
         for parameter in group["params"]:
             state = optimizer.state.get(parameter, {})
             for key, value in state.items():
-                if not isinstance(value, Tensor) or (
-                    but and parameter in but and per_element(value, parameter)
-                ):
+                if not isinstance(value, Tensor) or (but and parameter in but and _is_bulky(value)):
                     continue
                 on_host_by_design = not value.dim() and parameter.dim() and key == "mu_product"
                 is_counter = key == "step" and "eta" not in state
