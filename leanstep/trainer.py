@@ -21,6 +21,7 @@ from leanstep.engine.step import StepResult
 from leanstep.errors import UsageError
 from leanstep.loop.fit import FitResult, Position, fit
 from leanstep.planner.budget import resolve_limits
+from leanstep.planner.calibration import calibrated
 from leanstep.planner.measure import bytes_on, held_tensors, highest
 from leanstep.planner.planner import Options
 from leanstep.plans import Plan
@@ -67,7 +68,7 @@ class LeanTrainer:
         self.device = resolve_device(device)
         self.steps = 0
         self.position = Position()
-        hardware = detect(self.device)
+        hardware = calibrated(detect(self.device), self.device)
         held = bytes_on(held_tensors(workload), "cpu")
         limits = resolve_limits(budget, host_memory, hardware, self.device, held)
         if ranks > 1:

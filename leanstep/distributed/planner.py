@@ -31,9 +31,7 @@ class SharedPlanner(Planner):
 
     def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
         """Sharding the weights changes what every other strategy is worth, so each side is searched."""
-        judge = Search(
-            self.predictor, {}, base, lambda o: self.fits(o, limits.room), limits.room, limits.host
-        )
+        judge = Search(self.predictor, {}, base, lambda o: self.fits(o, limits.room), limits.room, limits)
 
         def added(plan: Plan, name: str) -> Plan | None:
             offer = declined.get(name) or self.offer(name)

@@ -9,6 +9,7 @@ from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.activation_offload import ActivationOffload
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.checkpointing import ActivationCheckpointing
+from leanstep.strategies.compiling import Compile
 from leanstep.strategies.ddp import DDP
 from leanstep.strategies.expandable_segments import ExpandableSegments
 from leanstep.strategies.fsdp import FSDP
@@ -41,6 +42,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
         OptimizerOffload,
         ActivationOffload,
         WeightStreaming,
+        Compile,
         DDP,
         ExpandableSegments,
     )
