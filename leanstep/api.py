@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 from leanstep.cards import detect, find_card
+from leanstep.distributed.planner import SharedPlanner
 from leanstep.engine.device import Device
 from leanstep.errors import UsageError
 from leanstep.hardware import Hardware
 from leanstep.planner.batch_size import batch_scaling
 from leanstep.planner.budget import resolve_limits
+from leanstep.planner.calibration import calibrated
 from leanstep.planner.explain import alone, explain, explain_loop, timed_footprint
 from leanstep.planner.findings import find
 from leanstep.planner.planner import Decision, Options, Planner
@@ -98,8 +100,11 @@ def plan_workload(
     """`baseline` is a script's own loop, which then stands in for the textbook one."""
     options = Options(mixed_precision, allow_inexact_split, ranks=ranks)
     where = where or (resolve_device(hardware.kind) if hardware.present else None)
+    hardware = calibrated(hardware, where) if where else hardware
     limits = resolve_limits(budget, host_memory, hardware, where)
-    planner = Planner(checked(workload), hardware, options, where and Device(hardware, where))
+    planner = (SharedPlanner if ranks > 1 else Planner)(
+        checked(workload), hardware, options, where and Device(hardware, where)
+    )
     report = full_report(planner, planner.decide(limits, {}), baseline)
     report.verification = Verification(
         "unverified", "Planning uses no data. The trainer verifies on its first batch."

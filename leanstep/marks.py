@@ -1,12 +1,14 @@
 """How a running step tells an observer what tensors alone do not show. Free when nobody observes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 
 from leanstep.trace import Category
+
+T = TypeVar("T")
 
 
 class Observer(Protocol):
@@ -60,3 +62,25 @@ def put_on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_on_host(tensor: torch.Tensor) -> bool:
     return _observer is not None and _observer.is_on_host(tensor)
+
+
+def alike(items: Sequence[T]) -> Iterator[T]:
+    """Every item. In a simulation, the second stands for all but the first and the last two."""
+    if not simulated() or len(items) < 5:
+        yield from items
+        return
+    yield items[0]
+    note("loop", len(items) - 3)
+    yield items[1]
+    note("end loop")
+    yield from items[-2:]
+
+
+@contextmanager
+def slower_host(factor: float) -> Iterator[None]:
+    """Operators inside pass through Python code of ours."""
+    note("slower host", factor)
+    try:
+        yield
+    finally:
+        note("slower host", 1 / factor)

@@ -57,6 +57,10 @@ class Note:
     step        None: a step begins
     phase       the Phase that begins
     repeat      how many times the operators from here on count; 1 ends a repeat
+    loop        how many times the operators up to the next "end loop" count; loops nest
+    sync        None: the host waits for the current lane
+    fused       None: the step's blocks are compiled
+    slower host by what factor the host's cost per operator changes from here on
     lane        the stream that operators go to from here on; None is the main one
     signal      a token, marking this point on the current lane
     wait        a token that the current lane waits for

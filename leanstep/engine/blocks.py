@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import nn
 
+from leanstep.engine import internals
 from leanstep.errors import UsageError
 
 Forward = Callable[..., Any]
 Wrapper = Callable[[Forward], Forward]
+Patches = dict[tuple[nn.Module, str], Any]
 _SPAN = re.compile(r"(.*)\[(\d+):(\d+)\]")
 _ABSENT = object()
 
@@ -71,7 +73,7 @@ def _chain(stages: Sequence[Forward], input: Any) -> Any:
     return input
 
 
-def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> dict[nn.Module, Forward]:
+def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> Patches:
     """The forward that each module should have. The first wrapper is the innermost."""
 
     def wrap(forward: Forward, block: Block) -> Forward:
@@ -97,20 +99,32 @@ def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> dict[nn.Mod
             forward = wrap(forwards.get(block.module, block.module.forward), block)
             # transformers reads a forward's signature.
             forwards[block.module] = update_wrapper(partial(forward), block.module.forward, updated=())
-    return forwards
+    return {(module, "forward"): forward for module, forward in forwards.items()}
 
 
 @contextmanager
-def patched(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+def patched(patches: Patches) -> Iterator[None]:
     """Between steps the model is the user's own, so that it pickles and copies as before."""
-    before = [(vars(module), vars(module).get("forward", _ABSENT)) for module in forwards]
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+    before = [(vars(module), name, vars(module).get(name, _ABSENT)) for module, name in patches]
+    for (module, name), value in patches.items():
+        vars(module)[name] = value
     try:
         yield
     finally:
-        for attributes, original in before:
+        for attributes, name, original in before:
             if original is _ABSENT:
-                attributes.pop("forward", None)
+                attributes.pop(name, None)
             else:
-                attributes["forward"] = original
+                attributes[name] = original
+
+
+def uncompiled(model: nn.Module, patches: Patches) -> Patches:
+    """The patches, and those that step around the user's `torch.compile` wherever it would trace them."""
+    touched = {module for module, _ in patches}
+    around = {
+        (module, name): value
+        for module in model.modules()
+        for name, value in internals.compiled_by_user(module).items()
+        if not touched.isdisjoint(module.modules())
+    }
+    return around | patches

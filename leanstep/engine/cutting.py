@@ -101,6 +101,7 @@ class Tally:
         counts = watcher.counts if watcher is not None else {}
         if marks.simulated():
             counted = dict.fromkeys(self._sites, float(rows))
+            marks.note("sync" if self._sites else "host", 0)
         else:
             counted = {site: float(counts.get(site, 0)) for site in self._sites}
         self._counted += [{**counted, "rows": rows}] * repeats

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from leanstep.engine import internals
+
 Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
 
 LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
@@ -81,12 +83,13 @@ class Denominators(TorchFunctionMode):
         if func not in _REDUCTIONS:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, caller = kwargs or {}, _caller()
-        self._visits[caller] += 1
-        self.current = self.latest = site = (*caller, self._visits[caller])
+        self.current = self.latest = site = (*caller, self._visits[caller] + 1)
         result = func(*args, **kwargs)
         self.current = None
-        if (self.sites is None or site in self.sites) and isinstance(result, Tensor) and not result.dim():
-            self.keep(site, func, args, kwargs, result)
+        if isinstance(result, Tensor) and not result.dim():
+            self._visits[caller] += 1
+            if self.sites is None or site in self.sites:
+                self.keep(site, func, args, kwargs, result)
         return result
 
     def keep(
@@ -100,6 +103,16 @@ class Denominators(TorchFunctionMode):
             self.counts[site] = label_count(named["target"], named["weight"], named["ignore_index"])
         else:
             self.counts[site] = next(v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)).numel()
+
+
+def unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a block that reduces nothing to a scalar. Watching costs microseconds on each call into torch."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with internals.function_mode_lifted(Denominators):
+            return forward(*args, **kwargs)
+
+    return run
 
 
 def _caller() -> tuple[Any, int]:

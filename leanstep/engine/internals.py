@@ -203,3 +203,24 @@ def cpu_allocations() -> Iterator[list[int]]:
             gc.enable()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
     changes += [event.cpu_memory_usage() for event in events]
+
+
+@contextmanager
+def function_mode_lifted(kind: type) -> Iterator[None]:
+    """Without the innermost function mode, if it is of this kind."""
+    if not isinstance(torch.overrides._get_current_function_mode(), kind):
+        yield
+        return
+    with torch.overrides._pop_mode_temporarily():
+        yield
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined]
+
+
+def compiled_by_user(module: torch.nn.Module) -> dict[str, Any]:
+    """The attributes that would undo `torch.compile(module)` or `module.compile()`; empty if neither ran."""
+    if "_orig_mod" in module._modules:
+        return {"forward": module._modules["_orig_mod"].__call__}
+    return {"_compiled_call_impl": None} if module._compiled_call_impl is not None else {}

@@ -17,7 +17,7 @@ from leanstep.engine.faults import PlanViolation
 from leanstep.engine.rewind import Effects, Moment, Rewinder
 from leanstep.engine.step import Step
 
-CALL_SECONDS = 2e-4  # of Python, for each call of a recomputed block
+CALL_SECONDS = 3e-4  # of Python, for each call of a recomputed block
 
 
 class Memo(Protocol):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from leanstep import marks, trees
 from leanstep.engine import internals
-from leanstep.engine.blocks import Block, Forward, Wrapper, patched, wrapped_forwards
+from leanstep.engine.blocks import Block, Forward, Patches, Wrapper, patched, uncompiled, wrapped_forwards
 from leanstep.engine.cutting import Cut, Tally
 from leanstep.engine.device import Device
 from leanstep.engine.faults import PlanViolation
@@ -70,8 +70,8 @@ class Step:
         self.wrappers.setdefault(block, []).append(wrapper)
 
     @cached_property
-    def _forwards(self) -> dict[nn.Module, Forward]:
-        return wrapped_forwards(self.wrappers)
+    def _forwards(self) -> Patches:
+        return uncompiled(self.workload.model, wrapped_forwards(self.wrappers))
 
     def run(self, batch: Any) -> StepResult:
         marks.note("step")

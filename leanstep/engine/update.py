@@ -16,7 +16,7 @@ from leanstep.engine.optimizers import OptimizerTraits, Partial, State, per_elem
 from leanstep.errors import UpdateInterruptedError
 from leanstep.units import KIB, MIB
 
-_LANES = 3  # one uploads and one downloads while the third computes
+_LANES = 5  # enough that both directions of the link stay busy while some wait for a gradient
 _BACKLOG_SLICES = 8  # how far the main stream may run ahead of the lanes
 _SMALLEST_SLICE = 16 * KIB
 _WEIGHT, _GRADIENT = "<weight>", "<gradient>"
@@ -24,7 +24,8 @@ _WEIGHT, _GRADIENT = "<weight>", "<gradient>"
 
 def default_slice_bytes(parameters: Iterable[Tensor]) -> int:
     """Small beside the model, yet large enough that the cost of a call does not show."""
-    return min(64 * MIB, max(256 * KIB, sum(map(size_of, parameters)) // 160 // KIB * KIB))
+    total = sum(map(size_of, parameters))
+    return min(64 * MIB, max(256 * KIB, total // 160, min(16 * MIB, total // 64))) // KIB * KIB
 
 
 @dataclass
@@ -181,10 +182,10 @@ class Updater:
         rows = self._slice_rows(job.parameter, axis) * _LANES
         rounds = (_length(job.parameter, axis) - job.next_row - 1) // rows
         if job.next_row == rows and rounds > 2:
-            marks.note("repeat", rounds)
+            marks.note("loop", rounds)
             for _ in range(_LANES):
                 self._step_slice(job, axis)
-            marks.note("repeat", 1)
+            marks.note("end loop")
             job.next_row += (rounds - 1) * rows
 
     def _step_slice(self, job: _Job, axis: int) -> None:

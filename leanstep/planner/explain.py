@@ -9,7 +9,7 @@ from leanstep.planner.budget import Limits
 from leanstep.planner.findings import find
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.predictor import Outcome
-from leanstep.planner.timing import step_seconds
+from leanstep.planner.timing import remapping_seconds, step_seconds
 from leanstep.plans import Plan
 from leanstep.report import Candidate, Footprint, Report, Source, StrategyRow
 from leanstep.strategies.base import Declined
@@ -90,7 +90,10 @@ def timed_footprint(
 ) -> Footprint:
     found = footprint(trace, hardware, budget=cap, expandable=expandable, source=source)
     # The time is modelled even where the bytes were recorded, and must not pass for measured.
-    return replace(found, step_seconds=step_seconds(trace, hardware) if source == "predicted" else None)
+    remapping = remapping_seconds(trace, cap) if cap and hardware.is_cuda else 0.0
+    return replace(
+        found, step_seconds=step_seconds(trace, hardware) + remapping if source == "predicted" else None
+    )
 
 
 def summary(plan: Plan) -> str:

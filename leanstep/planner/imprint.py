@@ -102,7 +102,11 @@ def imprint_of(step: Step, batch: Any, *, random: bool, passes: int) -> Imprint:
     """Nothing is changed: no weight, no buffer and no random state."""
     imprint = Imprint()
     recording(step, imprint)
-    with untouched(step.workload, step.device.where, move=False), _full_precision():
+    with (
+        torch.compiler.set_stance("force_eager"),
+        untouched(step.workload, step.device.where, move=False),
+        _full_precision(),
+    ):
         with nullcontext() if random else _NoDraws():
             for _ in range(passes):
                 step.run(

@@ -28,6 +28,7 @@ from leanstep.trace import Trace
 from leanstep.workload import Workload
 
 _PRECISION, _EXPANDABLE = MixedPrecision.name, ExpandableSegments.name
+_COMPILE = "compile"
 _MOST_CORRECTIONS = 4
 
 
@@ -102,6 +103,7 @@ class Planner:
             can_probe=options.can_probe,
             allow_inexact_split=options.allow_inexact_split,
             ranks=options.ranks,
+            compiles=options.compile,
         )
 
     def _explain_refusal(self, workload: Workload, error: Exception) -> None:
@@ -159,6 +161,8 @@ class Planner:
         base = Plan({**self.options.base.strategies, **(floor or Plan()).strategies})
         base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
         declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
+        if self.options.compile:
+            base = self._compiled(base)
         withheld = 0
         for _ in range(_MOST_CORRECTIONS):
             plan = self._search(base, replace(limits, taken=limits.taken + withheld), declined)
@@ -185,9 +189,7 @@ class Planner:
                 elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
                     ladders[name] = [offer[0][offer[0].index(base.strategies[name]) :]]
             limit = limits.room - safety_margin(self.baseline or Trace(), self.hardware, limits.room)
-            engine = Search(
-                self.predictor, ladders, base, lambda o: self.fits(o, limits.room), limit, limits.host
-            )
+            engine = Search(self.predictor, ladders, base, lambda o: self.fits(o, limits.room), limit, limits)
             plan = engine.run()
             return plan, engine.fits(plan)
 
@@ -198,7 +200,15 @@ class Planner:
             return base
         # The free strategies need little of the survey, and are often enough.
         plan, fits = search([name for name in searched if STRATEGIES[name].role == "free"])
-        return plan if fits else search(searched)[0]
+        if fits:
+            return plan
+        # Strategies step around a model that the user compiled, so its blocks are compiled instead.
+        base = self._compiled(base)
+        return search(searched)[0]
+
+    def _compiled(self, plan: Plan) -> Plan:
+        possible = _COMPILE in STRATEGIES and not isinstance(self.offer(_COMPILE), Declined)
+        return plan.using(_COMPILE, {}) if possible else plan
 
     @cached_property
     def _can_expand(self) -> bool:

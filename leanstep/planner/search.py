@@ -7,7 +7,9 @@ on, cheapest first, until the step fits, and then turns each back down as far as
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 
+from leanstep.planner.budget import Limits
 from leanstep.planner.predictor import NEVER, Outcome, Predictor
+from leanstep.planner.timing import remapping_seconds
 from leanstep.plans import Plan, Settings
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 
@@ -32,12 +34,14 @@ class Search:
         base: Plan,
         fits: Callable[[Outcome], bool],
         limit: int,
-        host_limit: int | None,
+        limits: Limits,
     ) -> None:
         """`base` holds what every plan must have. A ladder of one of its strategies starts from there."""
         self._predictor, self._ladders, self._base = predictor, ladders, base
         self._outcome, self._fits_device, self._limit = predictor.outcome, fits, limit
-        self._host_limit = NEVER if host_limit is None else host_limit
+        self._host_limit = NEVER if limits.host is None else limits.host
+        self._cap = limits.room
+        self._costs: dict[Plan, float] = {}
         self._verdicts: dict[Plan, bool] = {}
         self._start = predictor.operators
 
@@ -53,7 +57,15 @@ class Search:
         return self._outcome(plan).peak if self._usable(plan) else NEVER
 
     def cost(self, plan: Plan) -> float:
-        cost, survey = self._outcome(plan).seconds, self._predictor.survey
+        if plan not in self._costs:
+            self._costs[plan] = self._cost(plan)
+        return self._costs[plan]
+
+    def _cost(self, plan: Plan) -> float:
+        outcome, survey = self._outcome(plan), self._predictor.survey
+        cost = outcome.seconds
+        if survey.hardware.is_cuda and outcome.trace is not None and self.fits(plan):
+            cost += remapping_seconds(outcome.trace, self._cap)
         for strategy in strategies_of(plan) if not self._outcome(plan).error else ():
             cost *= strategy.reluctance * _RELUCTANCE[survey.hardware.kind].get(strategy.numerics(survey), 1)
         return cost

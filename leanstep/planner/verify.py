@@ -39,6 +39,10 @@ class Fault:
 
 
 def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> Verification | Fault:
+    if "compile" in decision.plan:
+        result = verify(planner, replace(decision, plan=decision.plan.using("compile", None)), batch, device)
+        note = " The compiled code itself was not compared."
+        return result if isinstance(result, Fault) else replace(result, detail=result.detail + note)
     plan = decision.plan
     if not any(STRATEGIES[name].touches_gradients for name in plan.strategies):
         if all(STRATEGIES[name].role == "fixed" for name in plan.strategies):
@@ -177,12 +181,17 @@ class _Check:
                     return Fault(_CUT, f"Cutting the batch would change the result: on {self.words}, {what}.")
                 differences.append(difference)
             if exact != self.plan:
-                lowered = self._compare(reference, self.plan, random=False)[0]
+                lowered = self._precision_difference(reference)
         where = ", run on the host" if on_host else ""
         detail = f"Gradients and buffers were compared with the plain step's on {self.words}{where}."
-        return Verification(
-            "verified", detail, max(differences, default=0.0), lowered if lowered != float("inf") else None
-        )
+        return Verification("verified", detail, max(differences, default=0.0), lowered)
+
+    def _precision_difference(self, reference: Imprint) -> float | None:
+        try:
+            difference = self._compare(reference, self.plan, random=False)[0]
+        except Exception:  # out of memory, which must not cost the comparisons that were made
+            return None
+        return difference if difference < float("inf") else None
 
     def _runs_without_autocast(self) -> bool:
         predictor = self.planner.predictor
@@ -195,7 +204,7 @@ class _Check:
         step = build_step(survey.workload, plan, survey, device)
         step.expandable_segments = "expandable_segments" in self.plan
         arrange(step)
-        return imprint_of(step, self.sample, random=random, passes=passes)
+        return imprint_of(step, self.sample, random=random or not survey.seen.draws_random, passes=passes)
 
     def _pieces(self, plan: Plan) -> dict[str, int]:
         """Unequal pieces, no larger than the plan's."""

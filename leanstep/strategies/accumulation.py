@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from leanstep.engine.cutting import Cut
-from leanstep.engine.denominators import Count
+from leanstep.engine.denominators import Count, unwatched
 from leanstep.engine.step import Step
 from leanstep.report import Numerics
 from leanstep.strategies.base import Declined, Strategy
@@ -47,6 +47,11 @@ class GradientAccumulation(Strategy):
     def apply(self, step: Step, survey: Survey) -> None:
         step.cut = cut = usable_cut(survey)
         step.piece_count = lambda batch: self._count(cut, batch)
+        reductions = survey.seen.scalar_reductions
+        for block in survey.blocks if cut.sites() else ():
+            calls = survey.partitioner.calls_of(block)
+            if block.span is None and not any(c.start <= t < c.end for c in calls for t in reductions):
+                step.wrap(block, unwatched)
 
     def _count(self, cut: Cut, batch: Any) -> int:
         if self.pieces is not None or self.micro_batch_size is None:

@@ -1,11 +1,13 @@
 """Recompute blocks during backward, instead of keeping what they save."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from torch import Tensor
 
+from leanstep import marks
 from leanstep.engine import internals
 from leanstep.engine.blocks import Block
 from leanstep.engine.recompute import Recomputation
@@ -18,6 +20,7 @@ from leanstep.survey.survey import Survey
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _MOST_RUNGS = 96
+_MODE_SLOWDOWN = 3.0
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,9 @@ class ActivationCheckpointing(Strategy):
     @classmethod
     def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
         partitioner = survey.partitioner
-        order = partitioner.recomputation_order(survey.blocks)
+        order = partitioner.recomputation_order(
+            survey.blocks, whole=survey.compiles
+        )  # no hooks inside a graph
         if not order:
             if survey.seen.has_own_checkpoints:
                 raise Declined("The model already checkpoints its blocks.")
@@ -43,7 +48,7 @@ class ActivationCheckpointing(Strategy):
         ladders = [[cls(_names(blocks)) for blocks in _thinned(order)]]
         if whole and whole != order:
             ladders.append([cls(_names(blocks)) for blocks in _thinned(whole)])
-        if whole and survey.hardware.is_cuda:
+        if whole and survey.hardware.is_cuda and not survey.compiles:
             ladders.append([cls(_names(blocks), keep_products=True) for blocks in _thinned(whole)])
         return ladders
 
@@ -104,12 +109,14 @@ class _Products(internals.TorchDispatchMode):
         self._by_storage: dict[Any, int] = {}
         self._next: int | None = None  # None while recording
 
-    def recording(self) -> "_Products":
-        return self
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with marks.slower_host(_MODE_SLOWDOWN), self:
+            yield
 
-    def replaying(self) -> "_Products":
+    def replaying(self) -> AbstractContextManager[None]:
         self._next = 0
-        return self
+        return self.recording()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, internals.op_name(op)

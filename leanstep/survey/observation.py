@@ -49,6 +49,8 @@ class Observation:
     generators: list[tuple[int, Any]] = field(default_factory=list)  # passed to an operator, and when
     buffers_changed: list[str] = field(default_factory=list)  # in place, or by rebinding
     accumulating: list[str] = field(default_factory=list)  # attributes that count, average or collect
+    scalar_reductions: list[int] = field(default_factory=list)  # when a tensor was reduced to one number
+    draws_random: bool = False
     changes_batch: bool = False
     draws_outside_torch: bool = False
     gradient_order: list[Tensor] = field(default_factory=list)
@@ -267,6 +269,11 @@ class _Watcher(internals.TorchDispatchMode):
             seen.written_parameters.update(self._parameters.get(self.number(tensor), ()))
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             seen.generators.append((self.now, generator))
+        if inputs and outputs and inputs[0].dim() and not outputs[0].dim() and not op.is_view:
+            seen.scalar_reductions.append(self.now)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            named = internals.named_arguments(op, args, kwargs)
+            seen.draws_random |= named.get("dropout_p", named.get("dropout")) != 0
         for tensor in outputs:
             seen.dimensions.update(tensor.shape if not tensor.is_nested else ())
             if (number := self.number(tensor)) not in numbers and number >= 0:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
+from leanstep.engine import internals
 from leanstep.engine.blocks import Block
 from leanstep.engine.cutting import Cut
 from leanstep.engine.optimizers import OptimizerTraits
@@ -31,11 +32,13 @@ class Survey:
         can_probe: bool,
         allow_inexact_split: bool = False,
         ranks: int = 1,
+        compiles: bool = False,
     ) -> None:
         self.workload, self.hardware, self.world, self.traits = workload, hardware, world, traits
         self.can_probe = can_probe  # real data will check what the trace cannot
         self.allow_inexact_split = allow_inexact_split
         self.ranks = ranks
+        self.compiles = compiles or any(map(internals.compiled_by_user, workload.model.modules()))
         self.barred_blocks: dict[str, str] = {}  # failed verification, and how
         self._facts: dict[Any, Any] = {}
         self.block = cache(partial(Block.find, workload.model))

@@ -6,7 +6,8 @@ each part of its gradient is written once.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -31,12 +32,16 @@ class Tiling:
     def wide(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
-    def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[int, int]]:
+    def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Tiling"]]:
+        """Each run of classes, with its tiling. Only full tiles are worth a compilation."""
         width = max(_ALIGNMENT, self.elements // max(rows, features) // _ALIGNMENT * _ALIGNMENT)
-        aligned = classes - classes % 8
-        yield from ((start, min(start + width, aligned)) for start in range(0, aligned, width))
-        if aligned < classes:
-            yield aligned, classes
+        edges = sorted({*range(0, classes, width), classes - classes % 8, classes})
+        eager = replace(self, fuse=None)
+        for start, stop in marks.alike(list(pairwise(edges))):
+            yield slice(start, stop), self if stop - start == width and not marks.simulated() else eager
+
+    def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.fuse(function) if self.fuse else function
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.fuse is not None:
@@ -66,10 +71,10 @@ def _summarise(
     picked = logits.gather(1, column.clamp(0, logits.size(1) - 1).unsqueeze(1)).squeeze(1)
     if torch.compiler.is_compiling():
         logits = logits.float()
-        normaliser = logits.logsumexp(1)
+        normaliser = logits.logsumexp(1).double()
     else:
         # log_softmax is one kernel where logsumexp is four.
-        normaliser = logits[:, 0] - logits.log_softmax(1)[:, 0]
+        normaliser = logits[:, 0].double() - logits.log_softmax(1)[:, 0]
     return normaliser, picked.to(logits.dtype), None if weights is None else logits @ weights
 
 
@@ -105,15 +110,16 @@ class RowLosses(torch.autograd.Function):
         spread: Tensor | None,
         tiling: Tiling,
     ) -> Tensor:
-        summarise = tiling.fuse(_summarise) if tiling.fuse else _summarise
         low = hidden.to(tiling.dtype).contiguous()
-        normaliser = torch.full_like(hit, -torch.inf)
+        # In float64: logits near -100, as GPT-2's are, would leave float32 too few digits.
+        normaliser = torch.full_like(hit, -torch.inf, dtype=torch.float64)
         picked, summed = torch.zeros_like(hit), torch.zeros_like(hit)
-        for start, stop in tiling.tiles(len(low), *weight.shape):
-            part = slice(start, stop)
-            logits = tiling.logits(low, weight[part].to(tiling.dtype), None if bias is None else bias[part])
-            column = labels - start
-            partial, candidate, weighted = summarise(logits, column, None if spread is None else spread[part])
+        for part, here in tiling.tiles(len(low), *weight.shape):
+            logits = here.logits(low, weight[part].to(tiling.dtype), None if bias is None else bias[part])
+            column = labels - part.start
+            partial, candidate, weighted = here.kernel(_summarise)(
+                logits, column, None if spread is None else spread[part]
+            )
             del logits
             normaliser = torch.logaddexp(normaliser, partial)
             picked = torch.where(column >= 0, candidate, picked)
@@ -122,18 +128,18 @@ class RowLosses(torch.autograd.Function):
         mass = hit if spread is None else hit + spread.sum()
         ctx.save_for_backward(low, weight, bias, labels, hit, spread, normaliser, mass)
         ctx.tiling, ctx.weight, ctx.hidden_dtype = tiling, weight, hidden.dtype
-        return mass * normaliser - hit * picked - summed
+        return (mass * normaliser - hit * picked.double() - summed).to(hit.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         low, weight, bias, labels, hit, spread, normaliser, mass = ctx.saved_tensors
         tiling: Tiling = ctx.tiling
-        slopes_of = tiling.fuse(_slopes) if tiling.fuse else _slopes
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         # Each row's factor is kept out of the tile, and applied to the much smaller operands.
-        scale = upstream * mass
-        safe_mass = torch.where(mass == 0, 1, mass)
+        shift = normaliser.to(mass.dtype)
+        mass = mass * (shift - normaliser).exp().to(mass.dtype)  # what rounding took from the normaliser
+        scale, safe_mass = upstream * mass, torch.where(mass == 0, 1, mass)
         scaled = (low * scale.unsqueeze(1)).to(tiling.dtype) if wants_weight else low
         sink = tiling.sink(ctx.weight) if wants_weight else None
         to_weight = (
@@ -143,15 +149,16 @@ class RowLosses(torch.autograd.Function):
         to_bias = torch.empty_like(bias) if wants_bias else None
         hit = hit / safe_mass
         with torch.autocast(low.device.type, enabled=False):
-            for start, stop in tiling.tiles(len(low), *weight.shape):
-                part = slice(start, stop)
+            for part, here in tiling.tiles(len(low), *weight.shape):
                 tile = weight[part].to(tiling.dtype)
                 everywhere = None if spread is None else spread[part] / safe_mass.unsqueeze(1)
-                logits = tiling.logits(low, tile, None if bias is None else bias[part])
-                slopes = slopes_of(logits, normaliser, labels - start, hit, everywhere, tiling.dtype)
+                logits = here.logits(low, tile, None if bias is None else bias[part])
+                slopes = here.kernel(_slopes)(
+                    logits, shift, labels - part.start, hit, everywhere, tiling.dtype
+                )
                 del logits
                 if to_hidden is not None:
-                    tiling.accumulate(to_hidden, slopes, tile, fresh=not start)
+                    tiling.accumulate(to_hidden, slopes, tile, fresh=not part.start)
                 if to_weight is not None:
                     tiling.accumulate(to_weight[part], slopes.t(), scaled, fresh=sink is None)
                 if to_bias is not None:

@@ -1,0 +1,117 @@
+"""Compile the repeated blocks, which share one compilation, and the sliced loss's kernels."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Self
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from leanstep import marks
+from leanstep.engine import internals
+from leanstep.engine.blocks import Block, Forward
+from leanstep.engine.step import Step
+from leanstep.report import Numerics
+from leanstep.strategies.base import Declined, Strategy, counted
+from leanstep.survey.observation import flat_tensors
+from leanstep.survey.survey import Survey
+
+_UNFUSED = ("mm", "convolution", "scaled_dot_product")
+
+
+@dataclass(frozen=True)
+class Compile(Strategy):
+    name = "compile"
+    role = "fixed"
+    layer = -1
+    touches_gradients = False  # verifying it would take a second compilation, for the sample's shapes
+
+    @classmethod
+    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+        if not survey.compiles:
+            raise Declined("It takes compile=True.")
+        if not _repeated(survey):
+            raise Declined("The model has no repeated block to compile.")
+        return [[cls()]]
+
+    def apply(self, step: Step, survey: Survey) -> None:
+        def wrap(forward: Forward) -> Forward:
+            compiled = cache(lambda: torch.compile(forward))
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                return (partial(_as_if_compiled, forward) if marks.simulated() else compiled())(
+                    *args, **kwargs
+                )
+
+            return run
+
+        for block in _repeated(survey):
+            step.wrap(block, wrap)
+        step.fuse = _compiled
+        step.around_step.append(_noted)
+
+    def describe(self, survey: Survey) -> str:
+        return f"Compiles {counted(len(_repeated(survey)), 'repeated block')}. Its figures are estimates."
+
+    def numerics(self, survey: Survey) -> Numerics:
+        return "other_random_draws" if survey.seen.draws_random else "reordered_sums"
+
+
+def _repeated(survey: Survey) -> list[Block]:
+    modules = [block for block in survey.blocks if block.span is None and any(block.module.children())]
+    kinds = Counter(type(block.module) for block in modules)
+    return [block for block in modules if kinds[type(block.module)] > 1]
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+@contextmanager
+def _noted() -> Iterator[None]:
+    marks.note("fused")
+    yield
+
+
+def _as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler does not run without data. It saves what products read and write, and redoes the rest."""
+    saved: list[list[Any]] = []
+    if internals.saved_tensors_are_hooked() or not torch.is_grad_enabled():
+        return forward(*args, **kwargs)  # a recomputation or an offload decides what is kept
+
+    def pack(tensor: Tensor) -> list[Any]:
+        saved.append([tensor.detach()])
+        return saved[-1]
+
+    def unpack(slot: list[Any]) -> Tensor:
+        return slot[0] if isinstance(slot[0], Tensor) else slot[0]()
+
+    with saved_tensors_hooks(pack, unpack), _Operands() as operands:
+        result = forward(*args, **kwargs)
+    kept = operands.storages | {t.untyped_storage() for t in flat_tensors(*args, *kwargs.values())}
+    for slot in saved:
+        tensor = slot[0]
+        if tensor.is_floating_point() and tensor.dim() and tensor.untyped_storage() not in kept:
+            slot[0] = partial(torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype)
+    saved.clear()
+    return result
+
+
+class _Operands(internals.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.storages: Any = WeakSet()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = op(*args, **(kwargs or {})), internals.op_name(op)
+        if any(part in name for part in _UNFUSED):
+            self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args, result))
+        elif "norm" in name:
+            self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args))
+        return result
