@@ -152,7 +152,7 @@ def make_request(options: argparse.Namespace) -> Request:
     if options.script_args and target.kind != "script":
         raise UsageError(f"Arguments after `--` are for scripts, and {what}. Leave them out.")
     same = {name: value for name, value in vars(options).items() if name in Request.__dataclass_fields__}
-    own = {"target": target, "budget": budget, "script_args": tuple(options.script_args)}
+    own: dict[str, Any] = {"target": target, "budget": budget, "script_args": tuple(options.script_args)}
     return Request(**(same | own), inputs=tuple(options.input or ()))
 
 

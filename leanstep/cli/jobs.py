@@ -47,10 +47,14 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
     if needs_data is not None:
         loaded.assumptions.append(f"It was loaded with real data, because without: {needs_data}")
     report.assumptions[:0] = loaded.assumptions
-    if report.fits and loaded.workload is not None:
-        report.snippet = loaded.advise(_trainer_options(request, report, precision))
     if request.target.kind == "script":
         report.findings[:0] = _outside_the_trainer(report, loaded)
+    if report.fits and loaded.workload is not None:
+        report.snippet = loaded.advise(_trainer_options(request, report, precision))
+        if request.gpus > 1 and not report.snippet.startswith("---"):
+            report.snippet = (
+                f"# Launch with: torchrun --nproc-per-node {request.gpus} train.py\n{report.snippet}"
+            )
     if for_bench:
         report.bench = _bench_rows(loaded, hardware, report, precision)
     libraries = [name for name in sys.modules if name.partition(".")[0] in _SHARED_LIBRARIES]
@@ -120,7 +124,7 @@ def _outside_the_trainer(report: Report, loaded: Loaded) -> Iterator[Finding]:
         yield Finding(
             "evaluation",
             "The script's own evaluation does not fit the budget",
-            f"Its passes without gradients take about {format_size(need)}, and the plan covers only training.",
+            f"It takes about {format_size(need)}, and the plan covers only training.",
             "Evaluate with trainer.evaluate(batches), or on smaller batches.",
         )
     if "weight_streaming" in report.plan["strategies"]:

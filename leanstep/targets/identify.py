@@ -23,9 +23,8 @@ def identify(text: str, *, has_inputs: bool = False, has_script_args: bool = Fal
     path = Path(text).expanduser()
     if _exists(path):
         return _identify_path(path, has_inputs, has_script_args)
-    file, colon, expression = text.partition(".py:")
-    if colon:
-        path = Path(file + ".py").expanduser()
+    if match := re.fullmatch(r"(?is)(.*?\.py):(.*)", text):
+        path, expression = Path(match[1]).expanduser(), match[2]
         if not _exists(path):
             raise _missing(path)
         parse_file(path)

@@ -23,7 +23,7 @@ _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "not li
 
 @functools.cache
 def is_user_file(filename: str) -> bool:
-    if filename.startswith("<") or not filename.endswith(".py"):
+    if not os.path.isfile(filename) or filename.endswith((".pyx", ".pxd", ".pyc")):
         return False
     path = Path(filename).resolve()
     return not str(path).startswith(_LIBRARY_ROOTS) and not {"site-packages", "dist-packages"} & {*path.parts}

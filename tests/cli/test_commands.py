@@ -11,6 +11,7 @@ import torch
 
 import leanstep
 from leanstep.cards import all_cards
+from leanstep.cli import isolation
 from leanstep.cli.arguments import make_request, parse
 
 WORKLOAD = """\
@@ -197,6 +198,11 @@ def test_bench_measures_each_row_and_survives_a_killed_one(command):
     run = command("bench", write(source.replace("(model, batch):", "(model, batch):" + dies)), *arguments)
     outcomes = {row["name"]: row["outcome"] for row in run.report["bench"]}
     assert (run.code, outcomes["baseline"], outcomes["chosen"]) == (0, "out_of_memory", "ran")
+
+
+def test_it_works_where_processes_cannot_fork(command, monkeypatch):
+    monkeypatch.setattr(isolation, "_can_fork", lambda: False)
+    assert command("plan", write("print('noise')\n" + WORKLOAD), *EXACT, "--json").report["fits"]
 
 
 def test_bench_refuses_an_absent_card(command):

@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 import textwrap
 import time
@@ -222,6 +223,37 @@ def test_loops_that_the_trainer_cannot_run_get_the_accounting_and_a_reason(comma
     assert reason in report["strategies"][0]["reason"]
 
 
+def test_the_diff_says_what_it_cannot_do_itself(command):
+    late = (
+        "    if loss.isnan():\n        continue\n"
+        "    optimizer.param_groups[0]['lr'] = 1 / (step + 1)\n"
+        "    optimizer.step()\n"
+        "    print(model.weight.grad.norm())\n"
+    )
+    snippet = command("plan", write(SET_UP + LOOP.replace("    optimizer.step()\n", late)), *ON_CPU).report[
+        "snippet"
+    ]
+    assert all(
+        words in snippet for words in ("line 10 can no longer", "learning rate", "train.py:13 will find None")
+    )
+    assert "#" not in command("plan", write(SET_UP + LOOP), *ON_CPU).report["snippet"]
+
+
+def test_a_script_that_cannot_run_without_data_is_measured(command):
+    operator = (
+        "torch.library.define('mine::rows', '(Tensor x) -> Tensor')\n"
+        "torch.library.impl('mine::rows', 'cpu', lambda x: x[:8].clone())\n"
+        "rows = torch.ops.mine.rows\n"
+    )
+    loop = LOOP.replace("model(x)", "model(rows(x + 0 * model.bias.sum().detach()))").replace(
+        "(8, 4)", "(2**21, 4)"
+    )
+    run = command("plan", write(SET_UP + operator + loop), *ON_CPU, "--mixed-precision", "no")
+    assert "loaded again for real" in run.err
+    assert run.report["baseline"]["source"] == "measured" and "trainer.step" in run.report["snippet"]
+    assert run.report["baseline"]["peak_allocated_bytes"] == pytest.approx(2 * 2**25, rel=0.01)
+
+
 def test_no_checkpoint_is_written_or_harmed(command):
     old = ["best.pt", "opened.model", "swapped.pt", "rotated.ckpt", "weights.safetensors"]
     for name in old:
@@ -280,12 +312,26 @@ time.sleep(0.4)
 def test_a_script_that_does_not_train_gets_a_message_and_leaves_no_process(command, source, words):
     error = command("plan", write(SPAWN + SET_UP + source), *ON_CPU, "--timeout", 2).error
     assert all(word in error for word in words), error
-    pids = [int(word) for word in Path("pids").read_text().split()]
-    for _ in range(100):
+    assert has_ended([int(word) for word in Path("pids").read_text().split()])
+
+
+def test_killing_the_command_ends_the_script(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(f"import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(600)\n{SET_UP}{LOOP}")
+    arguments = [sys.executable, "-m", "leanstep", "plan", str(script)]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, cwd=SCRIPTS.parents[2]) as parent:
+        pid = next(int(line) for line in parent.stderr if line.strip().isdecimal())
+        parent.kill()
+        assert parent.stderr.read() == ""  # the pipe closes only when the script has gone
+    assert has_ended([pid])
+
+
+def has_ended(pids):
+    for _ in range(200):
         if not any(map(is_running, pids)):
-            break
+            return True
         time.sleep(0.05)
-    assert not any(map(is_running, pids))
+    return False
 
 
 def is_running(pid):

@@ -270,6 +270,8 @@ class _Move:
     def _note_what_changes(self) -> None:
         step, own = self.step, self.step.forward.site
         update = step.habits.sites["update"][0][0]
+        for site in dict.fromkeys(str(stack[0]) for stack in step.habits.sites["spent gradients"]):
+            self.notes.append(f"This line also clears the gradients, so {site} will find None: remove it.")
         if step.joins:
             return
         if step.habits.sets_rate_late:

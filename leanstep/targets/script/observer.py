@@ -29,7 +29,7 @@ from leanstep.targets.user_code import frames_from
 _UPDATES = 2
 _MOST_STEPS_OF_ONE_OPTIMIZER = 24  # while waiting for another, as with five critic updates in a WGAN
 _MOST_PASSES = 2048
-_GRAD = Tensor.grad.__get__  # type: ignore[attr-defined]
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _HALF_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _LOOP_LIBRARIES = {"transformers", "trl", "lightning", "pytorch_lightning", "fastai", "ignite", "keras"}
 
@@ -132,8 +132,8 @@ class Observer(TorchFunctionMode):
             return func(*args, **kwargs)
         self._take_inputs()
         with unobserved():
-            if self._passes and func == _GRAD:
-                self._remember("gradients")
+            if func == _GRAD and self.habits.backward_passes:
+                self._remember("gradients" if self._passes else "spent gradients")
             elif self._passes and writes(func):
                 written = {_address(tensor) for tensor in operands(args[:1], {})}
                 self._written = self._written or not written.isdisjoint(self._weights.values())
