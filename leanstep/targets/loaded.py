@@ -20,6 +20,7 @@ class Loaded:
     mixed_precision: str | None = None  # a script's own
     baseline: Trace | None = None  # a script's own loop
     reason: str = ""  # why there is no workload
+    micro_batch_size: int | None = None  # of a script that accumulates
     evaluation_bytes: int = 0  # what a script's own evaluation adds to the memory held between steps
 
 

@@ -29,6 +29,7 @@ class Captured:
     loss_name: str  # empty if the script does not read it again
     loss_suffix: str = ""  # turns the trainer's loss into the script's, such as " / 40"
     pieces: int = 1  # the script's own micro-batches in each update
+    rows: int | None = None  # in each, if there are several
     joins: bool = False
     notes: list[str] = field(default_factory=list)
 

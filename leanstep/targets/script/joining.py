@@ -41,7 +41,7 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
         joined.loss_suffix = f" / {step.pieces}"
     if step.pieces == 1:
         return joined, []
-    rows = cut.rows(joined.piece())
+    rows = joined.rows = cut.rows(joined.piece())
     assumptions = [
         f"The script's {step.pieces} micro-batches of {rows} rows become one batch of {step.pieces * rows}, "
         "which LeanTrainer cuts as it needs."

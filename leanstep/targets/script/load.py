@@ -76,6 +76,7 @@ def load_script(
     if fill:
         _fill(workload, outside, torch.device(request.device or hardware.kind))
     loaded.workload, loaded.advise = workload, functools.partial(advise, step)
+    loaded.micro_batch_size = step.rows
     loaded.assumptions += more
     return loaded
 
