@@ -171,9 +171,7 @@ class Planner:
             if decision.fits or not self.fits(searched, limits.room - withheld):
                 break
             # Two steps from a cold start fragment the allocator differently from the one that was searched.
-            withheld = (
-                limits.room - self._need(searched.trace, limits.room) + max(decision.need - limits.room, 0)
-            )
+            withheld = limits.room - self._need(searched.trace) + max(decision.need - limits.room, 0)
             withheld += limits.room // 200
         return decision
 
@@ -221,10 +219,11 @@ class Planner:
         expandable = expandable and self._can_expand
         return outcome.peak <= cap and runs_under(outcome.trace, self.hardware, cap, expandable=expandable)
 
-    def _need(self, trace: Trace | None, room: int, expandable: bool = True) -> int:
+    def _need(self, trace: Trace | None, expandable: bool = True) -> int:
+        """The smallest budget that would do."""
         assert trace is not None
         cap = smallest_cap(trace, self.hardware, expandable=expandable and self._can_expand)
-        return cap + safety_margin(trace, self.hardware, room)
+        return cap + safety_margin(trace, self.hardware, int(1.04 * cap))
 
     def annotate(self, report: Report, decision: Decision) -> None:
         """A subclass's last word on the report."""
@@ -239,8 +238,7 @@ class Planner:
             roomy = replay(trace)
             plan = plan if roomy is not None and roomy.peak_reserved <= cap else plan.using(_EXPANDABLE, {})
         fits = runs_under(trace, self.hardware, cap, expandable=_EXPANDABLE in plan)
-        need = self._need(trace, limits.room, _EXPANDABLE in plan)
+        need = self._need(trace, _EXPANDABLE in plan)
+        need = min(need, limits.room) if fits else max(need, limits.room + 1)
         fits = fits and (limits.host is None or self.predictor.read(trace).host_bytes <= limits.host)
-        return Decision(
-            plan, fits, limits, trace, min(need, limits.room) if fits else need, dict(declined or {})
-        )
+        return Decision(plan, fits, limits, trace, need, dict(declined or {}))

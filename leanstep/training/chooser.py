@@ -77,7 +77,7 @@ class Chooser:
                 self.verification = result if train else self.verification
                 self._verified |= _parts(decision.plan, train)
                 break
-            self._learn(result, decision.plan)
+            self._learn(result, first)
         if decision.fits:
             placed = {
                 name: s for name, s in decision.plan.strategies.items() if STRATEGIES[name].places_state
@@ -136,12 +136,13 @@ class Chooser:
         # Evaluation has no gradients to get wrong, and only a cut can change its loss.
         return "gradient_accumulation" not in plan or _parts(plan, train) <= self._verified
 
-    def _learn(self, fault: Fault, plan: Plan) -> None:
-        if self.given is not None and fault.strategy in self.given:
+    def _learn(self, fault: Fault, first: bool) -> None:
+        if first and self.given is not None and fault.strategy in self.given:
             raise UsageError(
                 f"The plan's {fault.strategy} failed verification. {fault.reason} "
                 "Take it out of the plan, or pass no plan."
             )
+        self.given = None
         self._block_faults += bool(fault.blocks)
         if fault.blocks and self._block_faults <= _MOST_BLOCK_FAULTS:
             self._barred_blocks |= dict.fromkeys(fault.blocks, "gave other gradients when it was run again")
