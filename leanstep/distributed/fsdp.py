@@ -132,8 +132,7 @@ class FullySharded:
         install(self._homes, lambda parameter: parameter)
         for before in self._before:
             before.restore()
-        for parameter, sharded in self.sharded.items():
-            parameter.requires_grad_(sharded.requires_grad)
+        for sharded in self.sharded.values():
             sharded.grad = None
         self.sharded, self._watched = {}, set()
 

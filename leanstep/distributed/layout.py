@@ -35,6 +35,7 @@ class JobLayout:
         self.shards = Shards(workload.optimizer, job)
         self._fsdp: FullySharded | None = None
         self._buckets: tuple[list[int], TorchBuckets] | None = None
+        self._trainable: dict[Tensor, bool] = {}  # as last seen
         self._pretending = False
 
     def arrange(self, ranks: Replicas) -> None:
@@ -72,19 +73,26 @@ class JobLayout:
         move_model(self.workload.model, self.workload.parameters(), self.job.where)
         self._fsdp = FullySharded(self.workload.model, units, self.shards, self.job)
         self.workload.originals.update({new: old for old, new in self._fsdp.sharded.items()})
+        self._trainable = {parameter: parameter.requires_grad for parameter in self._fsdp.sharded}
 
     def unwrap(self) -> None:
         """The model gets the user's parameters back, each still holding only this rank's rows."""
         if self._fsdp is not None:
+            self.follow_user()
             self._fsdp.remove()
             self._fsdp = None
             self.workload.originals.clear()
             gc.collect()  # FSDP2's state is full of cycles, and may hold gathered weights
 
-    def follow_freezing(self) -> None:
-        """The user freezes the model's parameters, which under FSDP2 are not the optimizer's."""
-        for sharded, original in self.workload.originals.items():
-            original.requires_grad = sharded.requires_grad
+    def follow_user(self) -> None:
+        """Under FSDP2 the model's parameters are not the optimizer's, and the user may change either."""
+        originals = self.workload.originals
+        for sharded, original in originals.items():
+            if sharded.requires_grad != original.requires_grad:
+                sharded.requires_grad = original.requires_grad = not self._trainable[original]
+            self._trainable[original] = original.requires_grad
+        for group in self.workload.optimizer.param_groups if originals else ():
+            group["params"][:] = [originals.get(parameter, parameter) for parameter in group["params"]]
 
     @contextmanager
     def unwrapped(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """What a trainer does differently as one rank of a job."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from leanstep.planner.predictor import Predictor
 from leanstep.planner.stage import Stage
 from leanstep.plans import Plan
 from leanstep.survey.cuts import guess_axes
+from leanstep.training.runner import logger
 from leanstep.workload import Workload
 
 
@@ -75,7 +76,8 @@ class Member(Solo):
         self._check_outside()
         self.job.idle = self._borrowed is not None and batch is self._borrowed
         self._borrowed = None
-        return super().run(batch, train=train)
+        with nullcontext() if self.is_main else _silenced():
+            return super().run(batch, train=train)
 
     def _check_outside(self) -> None:
         if self._inside_whole:
@@ -156,3 +158,13 @@ class Member(Solo):
         if self.is_sharded:
             with self.job.together("closing the trainer"):
                 self.layout.make_whole()
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The main rank has the same to say."""
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before

@@ -1,5 +1,7 @@
 """Weighs whole replicas against sharded weights, and says how many cards a model needs."""
 
+from dataclasses import replace
+
 from leanstep.distributed.step import cut_between_ranks
 from leanstep.engine.cutting import Cut
 from leanstep.engine.denominators import Count
@@ -18,6 +20,7 @@ from leanstep.strategies.sharded_optimizer import ShardedOptimizer
 from leanstep.units import format_size
 
 _MOST_RANKS = 1024
+_SIDE_STREAMS_SHARE = 0.05  # left free if possible: FSDP2's streams each keep a cache of their own
 
 
 class SharedPlanner(Planner):
@@ -45,8 +48,16 @@ class SharedPlanner(Planner):
             fits = judge.fits(plan)
             return not fits, judge.cost(plan) if fits else self.predictor.outcome(plan).peak
 
+        def with_shards(start: Plan) -> Plan:
+            search = super(SharedPlanner, self)._search
+            if not self.hardware.is_cuda:
+                return search(start, limits, declined)
+            spare = int(limits.room * _SIDE_STREAMS_SHARE)
+            plan = search(start, replace(limits, taken=limits.taken + spare), declined)
+            return plan if judge.fits(plan) else search(start, limits, declined)
+
         if FSDP.name in base:
-            return super()._search(base, limits, declined)
+            return with_shards(base)
         plans = []
         if self._replica_bytes() <= limits.room:
             plans.append(super()._search(base, limits, declined))
@@ -56,7 +67,7 @@ class SharedPlanner(Planner):
             if costless and judge.fits(plans[0]):
                 return min(plans, key=merit)
         if sharded := added(base.using(ShardedOptimizer.name, None), FSDP.name):
-            plans.append(super()._search(sharded, limits, declined))
+            plans.append(with_shards(sharded))
         return min(plans, key=merit) if plans else super()._search(base, limits, declined)
 
     def _replica_bytes(self) -> int:

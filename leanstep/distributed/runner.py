@@ -32,7 +32,7 @@ class SharedRunner(Runner):
         self._caveats: set[str] = set()
 
     def _context(self, train: bool) -> Any:
-        self.layout.follow_freezing()
+        self.layout.follow_user()
         return super()._context(train)
 
     def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> Route:
@@ -55,7 +55,7 @@ class SharedRunner(Runner):
         step = attempts.step
         assert isinstance(step, SharedStep)
         assert isinstance(planner, SharedPlanner)
-        for caveat in planner.caveats() if planner.options.train and self.job.rank == 0 else ():
+        for caveat in planner.caveats() if planner.options.train else ():
             if caveat not in self._caveats and self.job.count > 1:
                 self._caveats.add(caveat)
                 logger.warning("leanstep: %s", caveat)
@@ -63,10 +63,6 @@ class SharedRunner(Runner):
         if not self.chooser.weighs_ranks and GradientAccumulation.name not in decision.plan:
             step.cut = None
         return attempts
-
-    def _announce(self, decision: Decision) -> None:
-        if self.job.rank == 0:
-            super()._announce(decision)
 
     def _refusal(self, record: Record, cause: str = "") -> DoesNotFitError:
         with self.layout.as_whole():

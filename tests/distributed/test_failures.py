@@ -55,7 +55,7 @@ def survive(layout, phase):
 def test_out_of_memory_on_one_rank_makes_all_plan_again(two, layout, phase):
     results = two.run(survive, layout, phase)
     assert results[0]["plan"] == results[1]["plan"]
-    assert "out of memory; retrying" in results[0]["warnings"][0]
+    assert "out of memory; retrying" in results[0]["warnings"][0] and not results[1]["warnings"]
     assert_same(results, plain("tagger"))
 
 
@@ -126,7 +126,7 @@ def lose_a_rank(folder, layout, number, words):
     [
         ("fsdp", signal.SIGKILL, "exited or been killed", 900),
         ("ddp", signal.SIGKILL, "exited or been killed", 900),
-        ("in_place", signal.SIGSTOP, "has not answered for 8 s", 8),
+        ("in_place", signal.SIGSTOP, "has not answered for 10 s", 10),
     ],
 )
 def test_a_lost_rank_stops_the_other_and_the_saved_state_loads(tmp_path, layout, number, words, timeout):

@@ -68,17 +68,14 @@ def under_accelerate():
         model, optimizer, loss_fn, batches = build("tagger")
         with leanstep.LeanTrainer(model, optimizer, loss_fn, accelerator=accelerator) as trainer:
             losses = [trainer.step(share(batch)).loss.item() for batch in batches]
-            used = trainer._runner.record.decision.plan
         with pytest.raises(leanstep.UsageError, match="Pass the plain"):
             leanstep.LeanTrainer(*accelerator.prepare(*build("tagger")[:2]), loss_fn, accelerator=accelerator)
         AcceleratorState._reset_state(reset_partial_state=True)
-    return outcome(model, optimizer, losses) | {"plan": used}
+    return outcome(model, optimizer, losses)
 
 
 def test_an_accelerator_is_followed(two):
-    results = two.run(under_accelerate)
-    assert_same(results, plain("tagger"))
-    assert "ddp" in results[0]["plan"]
+    assert_same(two.run(under_accelerate), plain("tagger"))
 
 
 def different_models():

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import leanstep
-from leanstep.memory.footprint import peak_bytes
 from leanstep.units import MIB
 from tests.distributed.cases import LAYOUTS, assert_same, build, outcome, plain
 from tests.distributed.test_planning import wide
@@ -50,7 +49,7 @@ def compare(label, plan, device, **size):
     trainer = leanstep.LeanTrainer(model, optimizer, loss_fn, "8GiB", device=device, plan=plan, verify=False)
     for _ in range(3):
         trainer.step(batches[0])
-    predicted = peak_bytes(trainer._runner.record.decision.trace, trainer._runner.device.hardware)
+    predicted = trainer._runner.record.prediction().peak_allocated_bytes
     measured = trainer.peak_bytes - others
     print(
         f"{label} {', '.join(plan)}: predicted {predicted / MIB:.1f} MiB, measured {measured / MIB:.1f} MiB"

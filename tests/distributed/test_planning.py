@@ -7,7 +7,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import leanstep
-from leanstep.units import MIB
+from leanstep.cards import find_card
+from leanstep.distributed.planner import SharedPlanner
+from leanstep.memory.simulation import without_data
+from leanstep.planner.budget import Limits
+from leanstep.planner.planner import Options
+from leanstep.units import GIB, MIB
+from leanstep.workload import Workload
 from tests.distributed.cases import LAYOUTS, assert_same, outcome, plain_steps, share
 
 
@@ -32,10 +38,7 @@ def peaks(plan, rows):
     with leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", plan=plan, verify=False) as trainer:
         for batch in batches:
             trainer.step(batch)
-        record = trainer._runner.record
-        return leanstep.planner.predictor.peak_bytes(
-            record.decision.trace, trainer._runner.device.hardware
-        ), trainer.peak_bytes
+        return trainer._runner.record.prediction().peak_allocated_bytes, trainer.peak_bytes
 
 
 LEAN = {
@@ -123,3 +126,11 @@ def test_weights_that_the_loss_holds_itself_are_never_sharded():
 
     report = leanstep.plan(model, optimizer, penalised, batches[0], budget=12 * MIB, gpus=4, device="cpu")
     assert "fsdp" not in report.plan["strategies"] and not report.fits
+
+
+def test_with_room_to_spare_gradients_are_sent_during_backward():
+    hardware = find_card("h100")
+    with without_data(hardware):
+        model, optimizer, loss_fn, batches = wide(rows=4096, width=4096, depth=3, steps=1)
+    planner = SharedPlanner(Workload(model, optimizer, loss_fn, batches[0]), hardware, Options("no", ranks=4))
+    assert set(planner.decide(Limits(70 * GIB), {}).plan.strategies) == {"lean_update", "ddp"}

@@ -94,3 +94,25 @@ def test_fp16_stays_close_and_the_ranks_stay_equal(two):
     first, second = two.run(with_options, "fsdp", {"mixed_precision": "fp16"})
     torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
     torch.testing.assert_close(first["weights"], plain("tagger")["weights"], rtol=0, atol=1e-3)
+
+
+def thaw(is_plain):
+    """A layer joins the optimizer after the first step. Under FSDP2 the model hands out other objects."""
+    model, _, loss_fn, batches = build("tagger")
+    model.layers[1].requires_grad_(False)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1, momentum=0.9)
+    trainer = None if is_plain else leanstep.LeanTrainer(model, optimizer, loss_fn, plan=LAYOUTS["fsdp"])
+    for step, batch in enumerate(batches):
+        if step == 1:
+            optimizer.add_param_group({"params": model.layers[1].requires_grad_().parameters()})
+        if trainer is None:
+            plain_steps(model, optimizer, loss_fn, [batch])
+        else:
+            trainer.step(share(batch))
+    if trainer is not None:
+        trainer.close()
+    return outcome(model, optimizer, [])
+
+
+def test_a_layer_can_be_thawed_while_sharded(two):
+    assert_same(two.run(thaw, False), thaw(True))
