@@ -152,15 +152,20 @@ def timed(step):
     return seconds
 
 
-def run(cells, *, peers=True, processes=12, seconds=float("inf")):
-    """Yield a row for each measurement as it ends."""
+def preload():
+    """Import once, before forking."""
     import transformers
 
-    import leanstep.trainer  # noqa: F401  # imported once, before forking
+    import leanstep.trainer  # noqa: F401
 
     transformers.logging.set_verbosity_error()
     for name in ("BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM"):
         getattr(transformers, name)
+
+
+def run(cells, *, peers=True, processes=14, seconds=float("inf")):
+    """Yield a row for each measurement as it ends."""
+    preload()
     with tempfile.NamedTemporaryFile() as lock:
         jobs = [
             Job(
@@ -168,14 +173,14 @@ def run(cells, *, peers=True, processes=12, seconds=float("inf")):
                 | ({"recipe": str(peer)} if peer else {}),
                 measure,
                 (cell, peer, lock.name),
-                gib=cell.gib + 1,
+                gib=(min(cell.gib, 10.5) if peer and peer.offload else cell.gib) + 0.7,
                 seconds=300,
             )
             for cell in cells
             for peer in dict.fromkeys((None, cell.peer if peers else None))
         ]
         jobs.sort(key=lambda job: job.label["who"] == "peer")  # planning takes longest, so it starts first
-        yield from run_forked(jobs, processes=processes, gib=70, seconds=seconds)
+        yield from run_forked(jobs, processes=processes, gib=78, seconds=seconds)
 
 
 def line(row):
