@@ -74,7 +74,10 @@ class Job(Group):
         self.rank, self.where, self.timeout = dist.get_rank(), where, _timeout()
         self.faults: list[Fault] = []  # of the latest `together`
         self.host_group = _host_group(dist.group.WORLD, self.timeout)
-        self.device_group = dist.group.WORLD if where.type == "cuda" else self.host_group or dist.group.WORLD
+        self.device_group: Any = (
+            dist.group.WORLD if where.type == "cuda" else self.host_group or dist.group.WORLD
+        )
+        self._has_gloo = where.type != "cuda" or dist.get_backend() == "gloo"
         self._broken = ""
 
     def gather(self, topic: str, value: T) -> list[T]:
@@ -151,7 +154,7 @@ class Job(Group):
 
     def join_rows(self, whole: Tensor) -> None:
         with self.guarded():
-            if whole.is_cuda and len(whole) % self.count == 0:
+            if whole.is_cuda and not self._has_gloo and len(whole) % self.count == 0:
                 gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
                 gather(whole, self.own_rows(whole), group=self.device_group)
                 return
@@ -163,7 +166,7 @@ class Job(Group):
 
     def add_up_rows(self, own: Tensor, whole: Tensor) -> None:
         """Fill `own` with this rank's rows of the sum of every rank's `whole`, which is used up."""
-        if not whole.is_cuda:
+        if self._has_gloo:
             self.add_up(whole)
             own.copy_(self.own_rows(whole))
             return

@@ -57,7 +57,7 @@ def read(folder: Path, checksums: Mapping[str, int], parts: Parts, job: Job | No
 
 
 def _distributed(parts: Parts, job: Job | None) -> dict[str, Any]:
-    mesh = job and DeviceMesh.from_group(job.host_group, "cpu")
+    mesh = None if job is None else DeviceMesh.from_group(job.host_group, "cpu")
     return {
         name: tensor if mesh is None or shape is None else as_dtensor(tensor.cpu(), shape, mesh)
         for name, (tensor, shape) in parts.items()

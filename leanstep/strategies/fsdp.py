@@ -101,7 +101,7 @@ def _shardable(survey: Survey) -> list[Tensor]:
     ]
 
 
-def _of_one_type(weights: list[Tensor]) -> tuple[Tensor, ...]:
+def _of_one_type(weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """FSDP2 reduces a unit's gradients in one buffer."""
     sizes: Counter[object] = Counter()
     for weight in weights:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from leanstep import LeanTrainer
+from leanstep.trees import map_tensors
 from tests import hazards
 
 LAYOUTS = {
@@ -128,11 +129,12 @@ def plain(case, clip=None, steps=STEPS):
 
 
 def outcome(model, optimizer, losses):
-    return {
+    found = {
         "weights": model.state_dict(),
         "state": optimizer.state_dict()["state"],
         "losses": torch.tensor(losses),
     }
+    return map_tensors(torch.Tensor.cpu, found)
 
 
 def assert_same(results, expected):

@@ -26,7 +26,9 @@ _context.set_forkserver_preload(
 )
 
 
-def _serve(pipe, rank, count, store, timeout):
+def _serve(pipe, rank, count, store, timeout, on_gpu):
+    if not on_gpu:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LEANSTEP_RANK_TIMEOUT=str(timeout))
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -47,12 +49,12 @@ def _serve(pipe, rank, count, store, timeout):
 
 
 class Crew:
-    def __init__(self, count, folder, timeout=DEADLINE):
+    def __init__(self, count, folder, timeout=DEADLINE, on_gpu=False):
         self.pipes, self.processes, self.is_sound = [], [], True
         for rank in range(count):
             near, far = _context.Pipe()
             process = _context.Process(
-                target=_serve, args=(far, rank, count, folder / "store", timeout), daemon=True
+                target=_serve, args=(far, rank, count, folder / "store", timeout, on_gpu), daemon=True
             )
             process.start()
             far.close()

@@ -18,6 +18,7 @@ from tests.distributed.cases import (
     train,
     warnings_of_leanstep,
 )
+from tests.distributed.crew import Crew
 
 
 @pytest.mark.parametrize("extra", [{}, LEAN], ids=["whole", "accumulated_and_checkpointed"])
@@ -116,3 +117,16 @@ def thaw(is_plain):
 
 def test_a_layer_can_be_thawed_while_sharded(two):
     assert_same(two.run(thaw, False), thaw(True))
+
+
+@pytest.mark.gpu
+def test_two_gloo_ranks_sharing_one_gpu(tmp_path):
+    offloaded = {"optimizer_offload": {}, "activation_checkpointing": {}}
+    crew = Crew(2, tmp_path, on_gpu=True)
+    try:
+        for layout in ("sharded_optimizer", "fsdp"):
+            assert_same(
+                crew.run(train, "ignored_labels", LAYOUTS[layout] | offloaded), plain("ignored_labels")
+            )
+    finally:
+        crew.stop()
