@@ -94,11 +94,12 @@ def plan_workload(
     host_memory: object = None,
     ranks: int = 1,
     baseline: Trace | None = None,
+    own_micro_batch: int | None = None,
     allow_inexact_split: bool = False,
     where: torch.device | None = None,
 ) -> Report:
     """`baseline` is a script's own loop, which then stands in for the textbook one."""
-    options = Options(mixed_precision, allow_inexact_split, ranks=ranks)
+    options = Options(mixed_precision, allow_inexact_split, ranks=ranks, own_micro_batch=own_micro_batch)
     where = where or (resolve_device(hardware.kind) if hardware.present else None)
     hardware = calibrated(hardware, where) if where else hardware
     limits = resolve_limits(budget, host_memory, hardware, where)
@@ -132,12 +133,12 @@ def plan_baseline_only(
 
 
 def bench_plans(
-    workload: Workload, hardware: Hardware, report: Report, mixed_precision: str
+    workload: Workload, hardware: Hardware, report: Report, mixed_precision: str, own_micro_batch: int | None = None
 ) -> list[BenchRow]:
     """The baseline, each usable strategy alone, and the chosen plan, each with its prediction."""
     device = Device(hardware, resolve_device(hardware.kind)) if hardware.present else None
-    planner, chosen = Planner(workload, hardware, Options(mixed_precision), device), Plan.load(report.plan)
-    base, source = planner.options.base, planner.predictor.stage.source
+    planner, chosen = Planner(workload, hardware, Options(mixed_precision, own_micro_batch=own_micro_batch), device), Plan.load(report.plan)
+    base, source = planner.options.start, planner.predictor.stage.source
     rows = [BenchRow("baseline", base.to_dict(), "failed", predicted=replace(report.baseline, timeline=[]))]
     for row in report.strategies:
         single = alone(planner, row.name, chosen) if row.after_bytes is not None else None

@@ -48,7 +48,7 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
         loaded.assumptions.append(f"It was loaded with real data, because without: {needs_data}")
     report.assumptions[:0] = loaded.assumptions
     if request.target.kind == "script":
-        report.findings[:0] = _outside_the_trainer(report, loaded)
+        report.findings[:0] = _about_the_script(report, loaded)
     if report.fits and loaded.workload is not None:
         report.snippet = loaded.advise(_trainer_options(request, report, precision))
         if request.gpus > 1 and not report.snippet.startswith("---"):
@@ -113,12 +113,14 @@ def _report(request: Request, loaded: Loaded, hardware: Hardware, precision: str
         host_memory=request.host_memory,
         ranks=request.gpus,
         baseline=loaded.baseline,
+        own_micro_batch=loaded.micro_batch_size,
         where=where,
     )
 
 
-def _outside_the_trainer(report: Report, loaded: Loaded) -> Iterator[Finding]:
-    """What else in a script could still run out of memory."""
+def _about_the_script(report: Report, loaded: Loaded) -> Iterator[Finding]:
+    """What the plan alone does not tell of a script."""
+    own = report.baseline.peak_reserved_bytes
     need = loaded.evaluation_bytes + max(report.chosen.at_rest_bytes, default=0)
     if report.fits and loaded.evaluation_bytes and need > report.budget_bytes:
         yield Finding(
@@ -126,6 +128,13 @@ def _outside_the_trainer(report: Report, loaded: Loaded) -> Iterator[Finding]:
             "The script's own evaluation does not fit the budget",
             f"It takes about {format_size(need)}, and the plan covers only training.",
             "Evaluate with trainer.evaluate(batches), or on smaller batches.",
+        )
+    elif loaded.workload is not None and own + report.margin_bytes <= report.budget_bytes:
+        yield Finding(
+            "fits_already",
+            "The script fits as it is",
+            f"Its own loop needs {format_size(own)} of {format_size(report.budget_bytes)}.",
+            "Nothing has to change. Pass a smaller --budget to see what can be saved.",
         )
     if "weight_streaming" in report.plan["strategies"]:
         yield Finding(
@@ -140,7 +149,7 @@ def _bench_rows(loaded: Loaded, hardware: Hardware, report: Report, precision: s
     own_loop = BenchRow("baseline", {}, "ran", "the script's own loop", predicted=report.baseline)
     if loaded.workload is None:
         return [own_loop]
-    rows = bench_plans(loaded.workload, hardware, report, precision)
+    rows = bench_plans(loaded.workload, hardware, report, precision, loaded.micro_batch_size)
     return [own_loop if loaded.baseline and row.name == "baseline" else row for row in rows]
 
 

@@ -113,18 +113,18 @@ def summary(plan: Plan) -> str:
 def alone(planner: Planner, name: str, decision_plan: Plan) -> Plan | Declined:
     """The strategy by itself: as the plan has it, or else at a setting that shows what it can do."""
     if name in decision_plan:
-        return planner.options.base.using(name, decision_plan.strategies[name])
+        return planner.options.start.using(name, decision_plan.strategies[name])
     offer = planner.offer(name)
     if isinstance(offer, Declined):
         return offer
     rung = {"dial": -1, "pivot": min(2, len(offer[0]) - 1)}.get(STRATEGIES[name].role, 0)
-    return planner.options.base.using(name, offer[0][rung])
+    return planner.options.start.using(name, offer[0][rung])
 
 
 class _Rows:
     def __init__(self, planner: Planner, decision: Decision, report: Report) -> None:
         self.planner, self.decision, self.report = planner, decision, report
-        self.predictor, self.base = planner.predictor, planner.options.base
+        self.predictor, self.base = planner.predictor, planner.options.start
         self.source = self.predictor.stage.source
 
     def all(self) -> list[StrategyRow]:
@@ -134,7 +134,12 @@ class _Rows:
         for name in STRATEGIES:
             if name == SetToNone.name and name not in plan:
                 rows[name] = self._default(name, self.base.using(name, {"enabled": False}))
-            elif name in self.base:
+            elif name in self.base and name not in plan:
+                so_far = so_far.using(name, None)
+                after = self._figures_of(self.report.chosen) if so_far == plan else self._figures(so_far)
+                rows[name] = self._row(name, "not_needed", self.base, before, after, "The whole batch fits.")
+                before = after
+            elif name in self.base and plan.strategies[name] == self.base.strategies[name]:
                 rows[name] = self._default(name, self.base.using(name, None))
             elif name in plan:
                 so_far = so_far.using(name, plan.strategies[name])

@@ -40,6 +40,7 @@ class Options:
     compile: bool = False
     ranks: int = 1
     train: bool = True
+    own_micro_batch: int | None = None  # of a script that accumulates already
 
     def __post_init__(self) -> None:
         if self.mixed_precision not in ("auto", "no", *DTYPES):
@@ -52,6 +53,12 @@ class Options:
         """What the user's own loop would have."""
         asked = self.mixed_precision in DTYPES
         return Plan({_PRECISION: {"dtype": self.mixed_precision}} if asked else {})
+
+    @property
+    def start(self) -> Plan:
+        """What the report's rows are compared with."""
+        own = {"micro_batch_size": self.own_micro_batch} if self.own_micro_batch else None
+        return self.base.using("gradient_accumulation", own)
 
 
 @dataclass(frozen=True)
