@@ -9,6 +9,7 @@ from leanstep.report import Finding
 from leanstep.units import format_size, parse_size
 
 _REQUEST = re.compile(r"tried to allocate (\d[\d.]* (?:bytes|[KMG]iB))", re.IGNORECASE)
+_NOTABLE_WASTE = 0.1  # with less, the next request would fail too, and the tensors are the cause
 _OFFLOAD = "A smaller batch will do little. `leanstep plan` on this script says what offloading saves."
 _REMEDIES = {
     "activations": "Activations saved for backward are most of it. Recomputing or cutting the batch shrinks "
@@ -47,12 +48,12 @@ def explain(
         if others:
             facts.append(f"Other processes held {format_size(others)}.")
         if request is not None and not cause:
-            if room < request <= room + unused:
+            if room < request <= room + unused and unused > _NOTABLE_WASTE * card.reserved_bytes:
                 cause = ": the memory is fragmented"
                 remedy = (
                     "No free block was large enough. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
                 )
-            elif room == free < request <= room + unused + others:
+            elif others and room == free < request <= room + others:
                 cause = ": other processes hold the card"
                 pids = ", ".join(map(str, card.other_processes))
                 remedy = f"The request would have fitted without them (pid {pids})."

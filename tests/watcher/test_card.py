@@ -127,7 +127,7 @@ def test_without_nvml_the_total_comes_from_cuda(machine, monkeypatch, broken):
     [
         ("20.00 GiB", None, ": one tensor is too large"),
         ("10.00 GiB", None, ": the memory is fragmented"),
-        ("12.00 GiB", None, ": other processes hold the card"),
+        ("11.00 GiB", None, ": other processes hold the card"),
         ("14.00 GiB", None, ""),
         ("512.00 MiB", 3100 * MIB, ": the memory is fragmented"),
         ("2.00 GiB", 3100 * MIB, ""),
@@ -137,6 +137,13 @@ def test_the_cause_of_running_out_is_told_apart(machine, request_size, limit, ca
     message = f"CUDA out of memory. Tried to allocate {request_size}. GPU 0 has a total capacity of 15 GiB"
     finding = explain(message, " in backward", {"activations": 2000 * MIB}, nvml.read_card(CUDA), limit)
     assert finding.title == f"Out of memory in backward{cause}"
+
+
+def test_a_card_full_of_tensors_is_not_called_fragmented():
+    card = nvml.CardMemory("NVML", 2 * GIB, 2 * GIB - 32 * MIB, GIB, 33 * MIB, 0)
+    finding = explain("Tried to allocate 64.00 MiB.", "", {"activations": GIB}, card, None)
+    assert finding.title == "Out of memory"
+    assert "Activations" in finding.remedy
 
 
 NEIGHBOUR = "import torch; x = torch.ones(2**29, device='cuda'); x[0].item(); print(flush=True); input()"
