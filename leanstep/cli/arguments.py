@@ -149,7 +149,11 @@ def make_request(options: argparse.Namespace) -> Request:
         if getattr(options, name) and target.kind not in kinds:
             way_out = _WAYS_OUT.get(target.kind, "Leave it out.")
             raise UsageError(f"--{name.replace('_', '-')} does not apply: {what}. {way_out}")
-    if options.script_args and target.kind != "script":
+    if (
+        options.script_args
+        and target.kind != "script"
+        and not (target.kind == "model" and target.path.is_file())
+    ):
         raise UsageError(f"Arguments after `--` are for scripts, and {what}. Leave them out.")
     same = {name: value for name, value in vars(options).items() if name in Request.__dataclass_fields__}
     own: dict[str, Any] = {"target": target, "budget": budget, "script_args": tuple(options.script_args)}

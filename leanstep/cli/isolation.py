@@ -70,9 +70,20 @@ def _can_fork() -> bool:
     if sys.platform != "linux" or torch is None:
         return sys.platform == "linux"
     if _imported_here:
-        return not torch.cuda.is_initialized()
+        return _cuda_survives_a_fork(torch)
     # Called from a program that has used torch: neither CUDA nor a thread pool survives a fork.
     return not torch.cuda.is_available() and torch.get_num_threads() == 1
+
+
+def _cuda_survives_a_fork(torch: Any) -> bool:
+    """An import may have asked the driver something, and only a child can tell."""
+    if (pid := os.fork()) == 0:
+        is_spoiled = True
+        try:
+            is_spoiled = torch.cuda._is_in_bad_fork()
+        finally:
+            os._exit(is_spoiled)
+    return os.waitpid(pid, 0)[1] == 0
 
 
 def expect_progress(seconds: float | None) -> None:
@@ -191,6 +202,8 @@ def _serve(pipe: Connection, function: str, arguments: tuple[Any, ...], quiet: b
     except SystemExit as error:
         line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
         message = f"Your code exited ({error.code!r}) before anything could be planned.{line}"
+        if "parse_args" in line:
+            message += "\nGive it its arguments after `--`."
         answer = ("error", (message, traceback.format_exc()))
     except BaseException as error:
         answer = ("error", (explain(error), traceback.format_exc()))

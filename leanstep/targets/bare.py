@@ -44,7 +44,7 @@ def load_bare_model(request: Request) -> Loaded:
     assumptions: list[str] = []
     torch.manual_seed(0)
     if request.target.expression:
-        namespace = _import(request.target, read_names(ast.parse(request.target.expression)), assumptions)
+        namespace = _import(request, read_names(ast.parse(request.target.expression)), assumptions)
         expression = request.target.expression
     else:
         namespace, expression = _only_candidate(request, assumptions)
@@ -62,15 +62,16 @@ def load_bare_model(request: Request) -> Loaded:
     return Loaded(workload, loop_advice(["loss_fn"], step.source), assumptions)
 
 
-def _import(target: Target, names: list[str], assumptions: list[str]) -> dict[str, Any]:
+def _import(request: Request, names: list[str], assumptions: list[str]) -> dict[str, Any]:
+    target = request.target
     if not target.path.is_file():
         return vars(import_name(target.name))
     tree = parse_file(target.path)
     if not trains(tree):
-        return vars(import_file(target.path))
+        return vars(import_file(target.path, None, request.script_args))
     assumptions.append(f"{target.name} also trains, so only the definitions that the model needs were run.")
     configs = [node.name for node in tree.body if isinstance(node, ast.ClassDef) and not node.bases]
-    return vars(import_file(target.path, only=names + configs))
+    return vars(import_file(target.path, names + configs, request.script_args))
 
 
 def _only_candidate(request: Request, assumptions: list[str]) -> tuple[dict[str, Any], str]:
@@ -78,7 +79,7 @@ def _only_candidate(request: Request, assumptions: list[str]) -> tuple[dict[str,
     if not target.path.is_file():
         raise UsageError(f"Name what builds the model, as in {target.name}:build_model.")
     names = candidate_names(parse_file(target.path))
-    namespace = _import(target, names, assumptions)
+    namespace = _import(request, names, assumptions)
     names = [name for name in names if not name.endswith("Loss")]
     if not names:
         raise UsageError(

@@ -91,8 +91,18 @@ def first_layer(model: nn.Module) -> nn.Module | None:
 
 
 def guess_inputs(model: nn.Module, rows: int) -> Iterator[Input]:
-    """Shapes that the first layer would take, likeliest first."""
-    layer = first_layer(model)
+    """Likeliest first. The layer that is defined first need not be the one that runs first."""
+    first, embedding = first_layer(model), first_embedding(model)
+    yield from (Input((rows, *shape)) for shape in _shapes_for(first, model))
+    if embedding is not first:
+        yield from (Input((rows, *shape), "int64") for shape in _shapes_for(embedding, model))
+
+
+def first_embedding(model: nn.Module) -> nn.Embedding | None:
+    return next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+
+
+def _shapes_for(layer: nn.Module | None, model: nn.Module) -> list[tuple[int, ...]]:
     shapes: list[tuple[int, ...]] = []
     if isinstance(layer, nn.Embedding):
         holders = (getattr(model, "config", None), model)
@@ -112,5 +122,4 @@ def guess_inputs(model: nn.Module, rows: int) -> Iterator[Input]:
     elif isinstance(layer, nn.Linear):
         side = math.isqrt(layer.in_features)
         shapes = [(layer.in_features,), (128, layer.in_features), (1, side, side)]
-    for shape in shapes:
-        yield Input((rows, *shape))
+    return shapes

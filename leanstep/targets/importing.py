@@ -18,13 +18,13 @@ def import_name(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def import_file(path: Path, only: list[str] | None = None) -> ModuleType:
+def import_file(path: Path, only: list[str] | None = None, arguments: tuple[str, ...] = ()) -> ModuleType:
     """With `only`, run just the statements that those names need: the rest may train."""
     path = path.resolve()
     tree = parse_file(path)
     if only is not None:
         tree.body = _needed_for(tree.body, set(only))
-    sys.argv = [str(path)]
+    sys.argv = [str(path), *arguments]
     package = _package_of(path, tree)
     name = f"{package}.{path.stem}" if package else path.stem
     if path.stem == "__init__" and package:

@@ -205,6 +205,10 @@ def test_it_works_where_processes_cannot_fork(command, monkeypatch):
     assert command("plan", write("print('noise')\n" + WORKLOAD), *EXACT, "--json").report["fits"]
 
 
+def test_torch_still_says_whether_a_fork_spoils_cuda():
+    assert torch.cuda._is_in_bad_fork() is False
+
+
 def test_bench_refuses_an_absent_card(command):
     assert "leanstep plan" in command("bench", write(), "--gpu", "t4").error
 

@@ -124,6 +124,19 @@ def test_a_model_inside_a_script_is_taken_without_running_the_script(command):
     assert not Path("ran").exists()
 
 
+def test_a_model_that_is_sized_by_the_scripts_arguments(command):
+    Path("train.py").write_text(
+        "import argparse\nfrom torch import nn\nparser = argparse.ArgumentParser()\n"
+        "parser.add_argument('--width', type=int, required=True)\nargs = parser.parse_args()\n"
+        "class Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.norm, self.embed = nn.LayerNorm(args.width), nn.Embedding(10, args.width)\n"
+        "    def forward(self, tokens):\n        return self.norm(self.embed(tokens))\n"
+        "Net()(load()).sum().backward()\n"
+    )
+    assert "after `--`" in command("plan", "train.py:Net", *ON_CPU).error
+    assert weights(command("plan", "train.py:Net", *ON_CPU, "--", "--width", 5).report) == 60
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

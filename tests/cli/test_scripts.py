@@ -138,6 +138,8 @@ def test_evaluation_is_left_out_of_the_baseline_and_flagged_if_it_does_not_fit(c
     report = command("plan", write(source), *ON_CPU, "--budget", "1MiB").report
     assert report["fits"] and report["baseline"]["peak_allocated_bytes"] < 1024
     assert report["findings"][0]["kind"] == "evaluation" and "7.63 MiB" in report["findings"][0]["evidence"]
+    assert "fits_already" not in [finding["kind"] for finding in report["findings"]]
+    assert command("plan", "train.py", *ON_CPU).report["findings"][0]["kind"] == "fits_already"
 
 
 def test_the_data_set_stays_on_the_host_and_workers_run(command):
@@ -348,7 +350,9 @@ def test_an_idle_script_is_stopped_before_the_timeout(command, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_a_script_that_insists_on_cuda_is_pointed_to_the_gpu_option(command):
+def test_a_script_that_insists_on_cuda_is_pointed_to_the_gpu_option(command, monkeypatch):
+    if torch.version.cuda:  # this process has asked the driver, so a fork would fail in another way
+        monkeypatch.setattr(isolation, "_can_fork", lambda: False)
     script = write(SET_UP + "model.cuda()\n" + LOOP.replace("randn(8, 4)", "randn(8, 4).cuda()"))
     assert "--gpu NAME" in command("plan", script).error
     assert command("plan", script, "--gpu", "t4", "--json").report["fits"]
