@@ -116,7 +116,7 @@ class LeanTrainer:
                 result = self._role.run(batch, train=False)
                 size = self._role.rows_in_step(Cut(next(guess_axes(batch), {})).rows(batch))
                 total, rows = total + result.loss.double() * size, rows + size
-                if on_batch is not None:
+                if on_batch is not None and not self._role.is_idle:
                     on_batch(batch, result)
         finally:
             for module, training in modes:

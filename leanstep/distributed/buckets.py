@@ -64,7 +64,7 @@ class _Carrier(nn.Module):
 
 
 def _send(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    job, places, known = state
+    job, places, known, works = state
     if bucket.index() not in known:
         known.add(bucket.index())
         _note_places(places, bucket.parameters(), bucket.gradients())
@@ -76,12 +76,13 @@ def _send(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Ten
         done.value()  # raises if the collective failed
         return buffer
 
-    return dist.all_reduce(buffer, group=job.device_group, async_op=True).get_future().then(summed)
+    works.append(dist.all_reduce(buffer, group=job.device_group, async_op=True))
+    return works[-1].get_future().then(summed)
 
 
 class TorchBuckets(Buckets):
     def __init__(self, parameters: Sequence[Tensor], job: Job) -> None:
-        self.places, self._carrier = {}, _Carrier(parameters)
+        self.places, self._carrier, self._job = {}, _Carrier(parameters), job
         self._ddp = nn.parallel.DistributedDataParallel(
             self._carrier,
             process_group=job.device_group,
@@ -90,12 +91,18 @@ class TorchBuckets(Buckets):
             gradient_as_bucket_view=True,
             init_sync=False,
         )
-        self._ddp.register_comm_hook((job, self.places, set()), _send)
+        self._works: list[Any] = []
+        self._ddp.register_comm_hook((job, self.places, set(), self._works), _send)
         self.last_backward(None)  # shows where each gradient's place is
 
     def last_backward(self, loss: Tensor | None) -> None:
-        with torch.enable_grad():
-            self._ddp(loss).backward()
+        try:
+            with torch.enable_grad():
+                self._ddp(loss).backward()
+        finally:
+            while self._works:  # until it is waited for, NCCL keeps a bucket alive
+                with self._job.guarded():
+                    self._works.pop().wait()
 
 
 class BucketedReplicas(Replicas):

@@ -102,6 +102,10 @@ class Member(Solo):
                 return cut
         return next(map(Cut, guess_axes(batch, single_row=True)), None)
 
+    @property
+    def is_idle(self) -> bool:
+        return self.job.idle
+
     def rows_in_step(self, own: int) -> int:
         return sum(self.job.gather("counting rows", 0 if self.job.idle else own))
 

@@ -19,7 +19,7 @@ from leanstep.strategies.registry import ACROSS_RANKS, STRATEGIES
 from leanstep.strategies.sharded_optimizer import ShardedOptimizer
 from leanstep.units import format_size
 
-_MOST_RANKS = 1024
+_MOST_RANKS, _MOST_GUESSES = 1024, 5
 _SIDE_STREAMS_SHARE = 0.05  # left free if possible: FSDP2's streams each keep a cache of their own
 
 
@@ -125,6 +125,8 @@ class SharedPlanner(Planner):
         if FSDP.name not in plan:
             return None
         peaks: dict[int, int] = {}
+        state = sum(map(size_of, survey.seen.gradient_order)) * survey.traits.state_copies
+        shared = self._replica_bytes() + state
         low, high, count = 0, None, self.options.ranks
         try:
             while high is None or high - low > 1:
@@ -134,7 +136,7 @@ class SharedPlanner(Planner):
                 low, high = (low, count) if self.fits(outcome, room) else (count, high)
                 if outcome.peak == NEVER or (high is None and count >= _MOST_RANKS):
                     break
-                count = _next_count(peaks, room, low, high)
+                count = _next_count(peaks, shared, room, low, high)
         finally:
             survey.ranks = self.options.ranks
         if high is not None:
@@ -156,12 +158,14 @@ class SharedPlanner(Planner):
         )
 
 
-def _next_count(peaks: dict[int, int], room: int, low: int, high: int | None) -> int:
-    """The peak is close to a + b / count, so two traces say where to look next."""
-    guess = 8 * low if high is None else (low + high) // 2
-    if 1 < len(peaks) < 6:
-        (first, near), (second, far) = sorted(peaks.items(), key=lambda pair: abs(pair[1] - room))[:2]
-        shared = (near - far) / (1 / first - 1 / second)
-        spare = 0.98 * room - (near - shared / first)
-        guess = int(shared / spare) + 1 if shared > 0 and spare > 0 else (high and guess) or _MOST_RANKS
+def _next_count(peaks: dict[int, int], shared: float, room: int, low: int, high: int | None) -> int:
+    """Where to trace next. The peak is close to a + shared / count, and two traces correct `shared`."""
+    (count, peak), *others = sorted(peaks.items(), key=lambda pair: abs(pair[1] - room))
+    if others:
+        shared = (peak - others[0][1]) / (1 / count - 1 / others[0][0])
+    spare = 0.98 * room - (peak - shared / count)
+    if shared > 0 and spare > 0 and len(peaks) < _MOST_GUESSES:
+        guess = int(shared / spare) + 1
+    else:
+        guess = _MOST_RANKS if high is None else (low + high) // 2
     return max(low + 1, min(guess, _MOST_RANKS if high is None else high - 1))

@@ -17,6 +17,7 @@ from leanstep.snapshot import RandomState, global_generators
 
 logger = logging.getLogger("leanstep")
 _SAMPLED_ELEMENTS = 512
+_MOST_LOADERS = 4  # that are remembered, and so kept alive
 
 
 class Sharer:
@@ -31,6 +32,8 @@ class Sharer:
         with job.together("sharing out a batch"):
             if id(loader) not in self._loaders:
                 self._loaders[id(loader)] = loader, self._is_common(loader, batch)
+                if len(self._loaders) > _MOST_LOADERS:
+                    del self._loaders[next(iter(self._loaders))]
             if not self._loaders[id(loader)][1]:
                 return batch, False
             if (

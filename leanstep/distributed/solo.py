@@ -22,6 +22,11 @@ class Solo:
     def share_of(self, batch: Any, loader: Any) -> Any:
         return batch
 
+    @property
+    def is_idle(self) -> bool:
+        """The latest step ran on a borrowed row."""
+        return False
+
     def rows_in_step(self, own: int) -> int:
         return own
 

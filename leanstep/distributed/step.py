@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep import marks
 from leanstep.distributed.group import Group
 from leanstep.distributed.replicas import Replicas
 from leanstep.engine import internals
@@ -66,6 +67,11 @@ class SharedStep(Step):
                 if train:
                     self._rescale(self.ranks.total(0.0))
                     self._backward(loss, 0.0, last=False)
+
+    def _schedule(self, pieces: int) -> list[tuple[int, int]]:
+        if marks.simulated() and self.ranks.reduces_each_piece and pieces > 2:
+            return [(0, 1), (1, pieces - 1)]  # the last is like the rest
+        return super()._schedule(pieces)
 
     def _backward_piece(self, loss: Tensor, tally: Tally, *, last: bool) -> None:
         """Once the ranks' gradients are mixed they must share one estimate: the count so far, over all."""

@@ -8,6 +8,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -26,9 +27,7 @@ _context.set_forkserver_preload(
 )
 
 
-def _serve(pipe, rank, count, store, timeout, on_gpu):
-    if not on_gpu:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+def _serve(pipe, rank, count, store, timeout):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LEANSTEP_RANK_TIMEOUT=str(timeout))
     torch.set_num_threads(1)
     dist.init_process_group(
@@ -44,6 +43,7 @@ def _serve(pipe, rank, count, store, timeout, on_gpu):
         try:
             result = True, function(*arguments)
         except Exception:
+            traceback.print_exc()
             result = False, traceback.format_exc()
         pipe.send_bytes(pickle.dumps(result))
 
@@ -53,10 +53,11 @@ class Crew:
         self.pipes, self.processes, self.is_sound = [], [], True
         for rank in range(count):
             near, far = _context.Pipe()
-            process = _context.Process(
-                target=_serve, args=(far, rank, count, folder / "store", timeout, on_gpu), daemon=True
+            process = (multiprocessing.get_context("spawn") if on_gpu else _context).Process(
+                target=_serve, args=(far, rank, count, folder / "store", timeout), daemon=True
             )
-            process.start()
+            with patch.dict(os.environ, {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}):
+                process.start()
             far.close()
             self.pipes.append(near)
             self.processes.append(process)

@@ -38,12 +38,14 @@ def job(backend, count):
         dist.destroy_process_group()
 
 
-def compare(label, plan, device, **size):
-    others = 0
-    if device == "cuda":
-        gc.collect()
-        torch._C._cuda_clearCublasWorkspaces()
-        others = torch.cuda.memory_allocated()
+def left_by_other_tests():
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    return torch.cuda.memory_allocated()
+
+
+def compare(label, plan, device, others=0, **size):
+    gc.collect()
     with torch.device(device):
         model, optimizer, loss_fn, batches = wide(steps=1, **size)
     trainer = leanstep.LeanTrainer(model, optimizer, loss_fn, "8GiB", device=device, plan=plan, verify=False)
@@ -68,8 +70,9 @@ def test_the_first_of_eight_on_the_cpu():
 @pytest.mark.gpu
 def test_the_first_of_eight_on_a_gpu():
     plans = [{"ddp": {}}, {"sharded_optimizer": {}} | OFFLOADED, {"fsdp": {}}, {"fsdp": {}} | LEAN]
+    others = left_by_other_tests()
     with job("fake", 8):
-        ratios = [compare("8 faked:", plan, "cuda", width=2048, rows=4096) for plan in plans]
+        ratios = [compare("8 faked:", plan, "cuda", others, width=2048, rows=4096) for plan in plans]
     assert ratios == pytest.approx([1] * len(plans), abs=0.05)
 
 
@@ -93,9 +96,13 @@ def test_the_only_rank_on_the_cpu(tmp_path):
 
 @pytest.mark.gpu
 def test_one_nccl_rank(tmp_path):
+    others = left_by_other_tests()
     with job("nccl", 1):
         names = ("ddp", "sharded_optimizer", "fsdp")
-        ratios = [compare("1 NCCL rank:", LAYOUTS[name], "cuda", width=2048, rows=4096) for name in names]
+        ratios = [
+            compare("1 NCCL rank:", LAYOUTS[name], "cuda", others, width=2048, rows=4096) for name in names
+        ]
         for name in names[1:]:
             train_alone(LAYOUTS[name], "cuda", tmp_path / name)
+            print(f"1 NCCL rank: {name} reached the plain loop's weights across a save")
     assert ratios == pytest.approx([1] * len(names), abs=0.05)
