@@ -72,7 +72,7 @@ class Shards:
     def _joined(self, own: Tensor, shape: torch.Size) -> Tensor:
         whole = torch.empty(shape, dtype=own.dtype, device=HOST)
         self.group.own_rows(whole).copy_(own)
-        self.group.meet("gathering a tensor")
+        self.group.meet(f"gathering a tensor of shape {list(shape)}")
         self.group.join_rows(whole)
         return whole
 

@@ -136,3 +136,20 @@ def test_a_lost_rank_stops_the_other_and_the_saved_state_loads(tmp_path, layout,
     finally:
         crew.stop()
     finish_alone(tmp_path / "state")
+
+
+def use_different_weights():
+    model, optimizer, loss_fn, batches = build("tagger")
+    # Of one size, so that FSDP2 by itself would add one's gradient to the other's.
+    model.biases = torch.nn.ParameterList(torch.ones(4) for _ in range(2))
+
+    def loss_with_own_bias(model, batch):
+        return loss_fn(model, batch) * model.biases[dist.get_rank()].mean()
+
+    trainer = leanstep.LeanTrainer(model, optimizer, loss_with_own_bias, plan=LAYOUTS["fsdp"], verify=False)
+    with pytest.raises(leanstep.RankError, match="same weights"):
+        trainer.step(share(batches[0]))
+
+
+def test_ranks_that_use_different_sharded_weights_stop(two):
+    two.run(use_different_weights)

@@ -119,13 +119,14 @@ def test_planning_for_several_ranks_needs_no_other_process():
 
 def test_weights_that_the_loss_holds_itself_are_never_sharded():
     model, optimizer, loss_fn, batches = wide(rows=4, depth=5)
-    held = list(model.parameters())
+    held = model[2][0].weight
 
     def penalised(model, batch):
-        return loss_fn(model, batch) + sum(weight.square().sum() for weight in held)
+        return loss_fn(model, batch) + held.square().sum()
 
-    report = leanstep.plan(model, optimizer, penalised, batches[0], budget=12 * MIB, gpus=4, device="cpu")
-    assert "fsdp" not in report.plan["strategies"] and not report.fits
+    workload = Workload(model, optimizer, penalised, batches[0])
+    planner = SharedPlanner(workload, find_card("h100"), Options("no", ranks=4))
+    assert "reference of its own" in planner.predictor.outcome(leanstep.Plan({"fsdp": {}})).error
 
 
 def test_with_room_to_spare_gradients_are_sent_during_backward():
