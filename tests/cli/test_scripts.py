@@ -133,6 +133,13 @@ def test_a_script_larger_than_the_hosts_memory_takes_its_cuda_path_with_no_gpu(c
     assert "6 micro-batches of 4 rows become one batch of 24" in assumptions
 
 
+def test_the_rows_of_an_accumulating_script_start_from_its_own_micro_batches(command):
+    report = command("plan", shutil.copy(SCRIPTS / "every_few_batches.py", "train.py"), *ON_CPU).report
+    own = report["baseline"]["peak_allocated_bytes"]
+    alone = [row["before_bytes"] for row in report["strategies"] if row["status"] == "not_needed"]
+    assert alone and max(filter(None, alone)) < 1.1 * own
+
+
 def test_evaluation_is_left_out_of_the_baseline_and_flagged_if_it_does_not_fit(command):
     source = SET_UP + "with torch.no_grad():\n    model(torch.zeros(10**6, 4))\n" + LOOP
     report = command("plan", write(source), *ON_CPU, "--budget", "1MiB").report
