@@ -367,7 +367,7 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument("parts", nargs="*", help=f"among {', '.join(PARTS)}")
     parser.add_argument("--processes", type=int, default=14)
     parser.add_argument("--seconds", type=float, default=600, help="for everything")
     parser.add_argument("--only", nargs="*", help="of the models, just these")
@@ -377,7 +377,7 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     models.import_libraries()
-    parts = {part: list(PARTS[part]()) for part in options.parts}
+    parts = {part: list(PARTS[part]()) for part in options.parts or ([] if options.budgets else PARTS)}
     if options.only:
         parts["models"] = [job for job in parts["models"] if job.label["workload"] in options.only]
     if options.budgets:
@@ -388,13 +388,15 @@ def main():
         rows[row.pop("part")].append(row)
         if "error" in row:
             print({key: value for key, value in row.items() if key != "traceback"})
+    setup = {
+        "gpu": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "cudnn": torch.backends.cudnn.version(),
+    }
     options.folder.mkdir(parents=True, exist_ok=True)
     for part, found in rows.items():
         with gzip.open(options.folder / f"{part}.json.gz", "wt", compresslevel=4) as file:
-            json.dump(found, file, separators=(",", ":"))
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    )
+            json.dump({"measured_on": setup, "rows": found}, file, separators=(",", ":"))
 
 
 if __name__ == "__main__":

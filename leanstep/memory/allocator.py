@@ -1,8 +1,9 @@
 """Whether a trace runs under a cap, fragmentation included."""
 
 import dataclasses
+import random
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from leanstep.hardware import Hardware
@@ -10,8 +11,11 @@ from leanstep.memory.cuda.caching_allocator import GRAIN, Block, CachingAllocato
 from leanstep.trace import Allocation, Event, Note, Release, Trace
 from leanstep.units import MIB
 
-# With fixed segments, running is partly luck: a later step or a slightly larger cap can fragment worse.
+# Close to the cap, running is partly luck. A later step or another layout of the weights can fragment
+# worse, and with fixed segments so can a slightly larger cap.
 _FURTHER_STEPS = 3
+_OTHER_LAYOUTS = {True: 4, False: 6}  # by whether segments expand
+_ROOMY = 0.8  # a trace that reserves less of the cap than this needs no luck
 _NEARBY_CAPS = (1.0, 1.007, 1.015, 1.025, 1.04, 1.06)
 
 
@@ -101,21 +105,34 @@ def _continued(trace: Trace, steps: int) -> Trace:
     return Trace(events)
 
 
-def _variants(trace: Trace, expandable: bool) -> list[Trace]:
-    """The runs that must all succeed. cuDNN may well choose other workspaces than those estimated."""
-    if expandable:
-        return [trace]
-    longer = _continued(trace, _FURTHER_STEPS)
+def _with_holes(trace: Trace, seed: int) -> Trace:
+    """The trace, with gaps between its residents such as building a model leaves."""
+    start = next((i for i, event in enumerate(trace.events) if type(event) is not Allocation), 0)
+    pick, residents = random.Random(seed), trace.events[:start]
+    holes = [Allocation(pick.randint(2 * MIB, 16 * MIB)) for _ in range(3)]
+    for hole in holes:
+        residents.insert(pick.randint(0, len(residents)), hole)
+    return Trace([*residents, *map(Release, holes), *trace.events[start:]])
+
+
+def _variants(trace: Trace, expandable: bool) -> Iterator[Trace]:
+    longer = _continued(trace, 1 if expandable else _FURTHER_STEPS)
+    yield longer
     needed = [event for event in longer.events if type(event) is not Allocation or not event.optional]
-    return [longer] if len(needed) == len(longer.events) else [longer, Trace(needed)]
+    if len(needed) < len(longer.events):
+        yield Trace(needed)  # cuDNN may well choose other workspaces than those estimated
+    for seed in range(_OTHER_LAYOUTS[expandable]):
+        yield _with_holes(longer, seed)
 
 
-def _all_run(variants: list[Trace], cap: int, expandable: bool) -> bool:
-    for trace in variants:
-        for share in _NEARBY_CAPS[:1] if expandable else _NEARBY_CAPS:
+def _all_run(variants: Iterable[Trace], cap: int, expandable: bool) -> bool:
+    for number, trace in enumerate(variants):
+        for share in _NEARBY_CAPS[: 1 if expandable or number > 1 else None]:
             outcome = replay(trace, int(cap * share), expandable=expandable)
             if outcome is None:
                 return False
+            if outcome.peak_reserved < _ROOMY * cap and not outcome.was_short and not number:
+                return True
             if not outcome.was_short:
                 break  # any larger cap gives the same run
     return True
@@ -132,7 +149,7 @@ def smallest_cap(trace: Trace, hardware: Hardware, *, expandable: bool) -> int:
     if not hardware.is_cuda:
         return live_peak(trace, grain=1)
     low = live_peak(trace, grain=GRAIN, optional=False) - 1
-    variants = _variants(trace, expandable)
+    variants = list(_variants(trace, expandable))
     step = max(low // 64, 20 * MIB)
     while not _all_run(variants, low + step, expandable):
         low, step = low + step, 2 * step

@@ -23,12 +23,10 @@ _SILENT_WRITES = {
     "batch_norm_update_stats": ("running_mean", "running_var"),
     "batch_norm_gather_stats_with_counts": ("running_mean", "running_var"),
 }
-_METADATA_ONLY = {
-    "_coalesced_",
-    "_sparse_coo_tensor_with_dims_and_tensors",
-    "_sparse_coo_tensor_with_dims",
+_METADATA_ONLY = names(
+    "_coalesced_ _sparse_coo_tensor_with_dims_and_tensors _sparse_coo_tensor_with_dims",
     "sparse_compressed_tensor",
-}
+)
 _RESIZES = {"resize_", "resize_as_"}
 _PLAIN = frozenset(
     {int, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format, complex}

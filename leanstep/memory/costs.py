@@ -69,6 +69,8 @@ def _operator(call: Call, results: list[Tensor], target: Target) -> Operator:
     if call.name in _NO_KERNEL:
         return Operator(call.name, kernels=0)
     flops = _flops(call, results)
+    if flops and target.is_cuda:
+        flops *= _slowdown(call, results)
     has_mask = call.name == "index" and any(t.dtype is torch.bool for t in call.tensors[1:])
     return Operator(
         call.name,
@@ -78,6 +80,16 @@ def _operator(call: Call, results: list[Tensor], target: Target) -> Operator:
         bytes_moved=_traffic(call, results),
         syncs=target.is_cuda and (call.signature.reads_values or has_mask or call.name in _SYNCS),
     )
+
+
+def _slowdown(call: Call, results: list[Tensor]) -> float:
+    """Some arguments rule the fastest kernels out, which costs like so much more arithmetic."""
+    if call.name.startswith("_scaled_dot_product"):
+        return 1.6 if call["dropout_p"] or call.get("attn_bias") is not None else 1.0
+    if call.name in _PRODUCTS and not call.is_sparse and results[0].dim() > 1:
+        matrices = [t for t in (*call.tensors, results[0]) if t.dim() > 1 and t.element_size() == 2]
+        return 4.0 if any(max(t.stride()[-2:]) % 8 for t in matrices) else 1.0
+    return 1.0
 
 
 def _kernels(call: Call, target: Target) -> int:

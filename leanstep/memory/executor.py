@@ -46,7 +46,10 @@ class Executor:
             return self._compute(call) if known and self._has_small_inputs(call) else guess(call)
         try:
             results = shapes.results_of(call, self._target)
-        except NotImplementedError:
+        except RuntimeError as error:
+            # From torch's own operators, any other error is about the user's shapes.
+            if not isinstance(error, NotImplementedError) and "." not in call.name:
+                raise
             results = None
         if results is None:
             return self._without_meta_kernel(call, known)
@@ -66,7 +69,8 @@ class Executor:
         return (None, work, (call.args[0], work))[call.signature.returns]
 
     def _has_small_results(self, call: Call, results: shapes.Results) -> bool:
-        limit = FLOAT_LIMIT if call.name in UNINITIALIZED else self._float_limit  # weights start so
+        # Weights start uninitialized, where random batches start from a factory.
+        limit = FLOAT_LIMIT if call.tensors or call.name in UNINITIALIZED else self._float_limit
         return all(is_small(layout.storage_bytes, layout.dtype, limit) for layout in results.layouts)
 
     @staticmethod

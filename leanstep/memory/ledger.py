@@ -185,7 +185,10 @@ class Ledger:
         if in_backward:
             self._labels.backward_runs()
         first_event = len(self._events)
-        made = [made for tensor in tensors_of(result) for made in self._register(tensor, call.name, origin)]
+        results = tensors_of(result)
+        if call.name == "native_dropout":
+            results.reverse()  # the mask comes first, and order decides fragmentation
+        made = [made for tensor in results for made in self._register(tensor, call.name, origin)]
         hosts = [allocation.on_host for allocation in inputs]
         if self._ran_on_host(call, hosts, result):
             for allocation in made:
@@ -287,12 +290,15 @@ class Ledger:
                 for size in stage.sizes
             ]
             released = map(Release, reversed(taken))
+            at = first_event if stage.throughout else end
+            if stage.results_to_come:
+                at = first_event + max(results - stage.results_to_come, 0)
             if stage.throughout:
-                events[first_event:first_event] = taken
+                events[at:at] = taken
                 events += released
             else:
-                at = first_event + max(results - stage.results_to_come, 0) if stage.results_to_come else end
                 events[at:at] = [*taken, *released]
+            self._uncertain_bytes = max(self._uncertain_bytes, stage.uncertain_bytes)
         if cost.assumption:
             self._assumptions.setdefault(cost.assumption, [])
 

@@ -1,5 +1,6 @@
 """Memory that a kernel takes and gives back, which no dispatch mode can see."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ class Scratch(NamedTuple):
     sizes: tuple[int, ...]
     optional: bool = False  # the kernel has a slower way that does without
     results_to_come: int = 0  # how many of the results are allocated only afterwards
-    throughout: bool = False  # allocated before the results, and alive during the other stages
+    throughout: bool = False  # alive until the end, and from the start unless results_to_come says otherwise
+    uncertain_bytes: int = 0
 
 
 Rule = Callable[[Call, list[Tensor], Target], list[Scratch]]
@@ -99,12 +101,16 @@ def _safe_softmax(call: Call, results: list[Tensor], target: Target) -> list[Scr
     return blocks(call["self"].numel())  # a mask of the scores that are -inf
 
 
-def unreduced_loss(call: Call) -> Tensor:
-    """Some losses write each element's loss and then shrink that tensor, which keeps its storage."""
-    source, goal = call.args[:2]
-    shape = torch.broadcast_shapes(source.shape, goal.shape)
-    each = torch.empty(shape, dtype=torch.promote_types(source.dtype, goal.dtype), device="meta")
-    return each.as_strided((), ()) if call["reduction"] and each.numel() else each
+def _trilinear(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    """For each index of one dimension, the first two operands are multiplied out."""
+    sizes: dict[int, int] = {}
+    for operand, missing in zip(call.args[:2], call.args[3:5], strict=True):
+        dims = (dim for dim in range(operand.dim() + len(missing)) if dim not in missing)
+        sizes.update(zip(dims, operand.shape, strict=True))
+    gone = {call["unroll_dim"], *(set(call["sumdim"]) & set(call["expand3"]))}
+    return blocks(
+        math.prod(size for dim, size in sizes.items() if dim not in gone) * results[0].element_size()
+    )
 
 
 COMMON_RULES: dict[str, Rule] = {
@@ -115,6 +121,8 @@ COMMON_RULES: dict[str, Rule] = {
     "native_layer_norm_backward": copying("input", "grad_out"),
     "roll": _rolled,
     "where": _where,
+    "_trilinear": _trilinear,
+    "im2col": temporaries_like("self"),
     **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _loss_per_element(1)),
     "binary_cross_entropy_with_logits": _loss_per_element(2),
     "_safe_softmax": _safe_softmax,

@@ -1,12 +1,13 @@
 """The shapes of an operator's results, from torch's meta kernels and from rules where those fall short."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from leanstep.memory.calls import Call, mapped
+from leanstep.memory.calls import Call, mapped, names
 from leanstep.memory.cpu import kernels as cpu_kernels
 from leanstep.memory.cuda import shapes as cuda_shapes
 from leanstep.memory.phantoms import CPU, phantom_storage
@@ -99,7 +100,25 @@ def _convolution_backward(call: Call) -> tuple[Tensor | None, ...]:
     )
 
 
+def _unreduced_loss(call: Call) -> Tensor:
+    """Some losses write each element's loss and then shrink that tensor, which keeps its storage."""
+    source, goal = call.args[:2]
+    shape = torch.broadcast_shapes(source.shape, goal.shape)
+    each = torch.empty(shape, dtype=torch.promote_types(source.dtype, goal.dtype), device="meta")
+    return each.as_strided((), ()) if call["reduction"] and each.numel() else each
+
+
+def _folded_patches(call: Call) -> Tensor:
+    """col2im starts from a tensor as large as its input, and keeps that storage."""
+    source = call["self"]
+    shape = (*source.shape[:-2], source.shape[-2] // math.prod(call["kernel_size"]), *call["output_size"])
+    count = math.prod(shape)
+    return torch.empty(max(count, source.numel()), dtype=source.dtype, device="meta")[:count].view(shape)
+
+
 _RULES: dict[str, Callable[[Call], Any]] = {
+    **dict.fromkeys(names("mse_loss smooth_l1_loss soft_margin_loss binary_cross_entropy"), _unreduced_loss),
+    "col2im": _folded_patches,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,
     "_ctc_loss_backward": _like("log_probs"),

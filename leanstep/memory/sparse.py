@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep.errors import TraceError
 from leanstep.memory import internals, shapes
-from leanstep.memory.calls import Call, size_of
+from leanstep.memory.calls import Call, names, size_of
 from leanstep.memory.phantoms import CPU, new_phantom
 from leanstep.memory.target import Target
 from leanstep.memory.values import INTEGER_LIMIT, Values
@@ -20,15 +20,10 @@ _CONVERSIONS = {
     "_to_sparse_csc": torch.sparse_csc,
 }
 _PRODUCTS = {"mm", "addmm", "_sparse_addmm", "bmm", "mv", "addmv", "_sparse_mm_reduce_impl"}
-_SAME_PATTERN = {
-    "clone",
-    "_to_copy",
-    "empty_like",
-    "_sparse_softmax",
-    "_sparse_log_softmax",
-    "_sparse_softmax_backward_data",
+_SAME_PATTERN = names(
+    "clone _to_copy empty_like _sparse_softmax _sparse_log_softmax _sparse_softmax_backward_data",
     "_sparse_log_softmax_backward_data",
-}
+)
 _MASKED = {
     "sparse_mask": "mask",
     "_sparse_mask_projection": "mask",
@@ -97,6 +92,9 @@ class SparseRules:
             return self._in_place(call)
         if not call.signature.returns:
             return None
+        if name == "clone" and hasattr(internals.running_node(), "variable"):
+            # Unobserved, autograd takes a sparse gradient over without this copy.
+            return internals.sparse_from_parts(first.layout, first.shape, internals.dense_parts(first))
         if name in _CONVERSIONS:
             return self._converted(call)
         if name == "_coalesce":

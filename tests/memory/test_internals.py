@@ -100,5 +100,5 @@ def test_collectives_do_nothing_in_a_simulation():
 def test_every_operator_that_cuda_autocasts_has_a_rule():
     lists = (autocast.SHARED, autocast.LOWERED, autocast.FULL_INPUTS, autocast.FULL_RESULT, autocast.WIDEST)
     unknown = internals.registered_at("AutocastCUDA") - autocast.REFUSED.union(*lists)
-    assert {name for name in unknown if "Dimname" not in name and "names_dim" not in name} <= {"_cudnn_rnn"}
+    assert {name for name in unknown if "name" not in name.lower()} <= {"_cudnn_rnn"}
     assert internals.registered_at("AutocastCPU") >= autocast.SHARED

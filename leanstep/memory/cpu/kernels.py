@@ -17,7 +17,6 @@ from leanstep.memory.scratch import (
     converted,
     copying_images,
     temporaries_like,
-    unreduced_loss,
 )
 from leanstep.memory.sparse import entries, is_sparse
 from leanstep.memory.target import Target
@@ -99,7 +98,6 @@ ESTIMATES = {
 SHAPES: dict[str, Callable[[Call], Any]] = {
     "mkldnn_rnn_layer": onednn.lstm_results,
     "native_group_norm_backward": _group_norm_backward,
-    **dict.fromkeys(names("mse_loss smooth_l1_loss soft_margin_loss binary_cross_entropy"), unreduced_loss),
 }
 _RULES: dict[str, Rule] = {
     **COMMON_RULES,
@@ -115,8 +113,6 @@ _RULES: dict[str, Rule] = {
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention,
     "max_pool2d_with_indices": copying_images("self"),
     "max_pool2d_with_indices_backward": copying_images("self", "grad_output"),
-    "im2col": temporaries_like("self"),
-    "col2im": temporaries_like("self"),
     "_ctc_loss_backward": temporaries_like("log_alpha"),
     "_embedding_bag_backward": temporaries_like("indices", 3),
 }

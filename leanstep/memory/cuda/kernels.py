@@ -33,6 +33,10 @@ def _rms_norm(
     return aten._fused_rms_norm(source, shape, weight, eps)[0]
 
 
+def _only_on_cuda(*args: Any) -> None:
+    raise NotImplementedError
+
+
 def _softmax(fused: Any, plain: Any, source: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """From fp16, though not from bf16, CUDA gives fp32 without a converted copy of the input."""
     if source.dtype is torch.float16 and dtype is torch.float32:
@@ -56,6 +60,11 @@ def _batch_norm(
         return run_composite(aten.batch_norm.default, source, weight, bias, mean, variance, train, *rest)
     dense = source.contiguous(memory_format=layout_of(source))
     return aten.cudnn_batch_norm(dense, weight, bias, mean, variance, train, momentum, eps)[0]
+
+
+def _group_norm(source: Tensor, *rest: Any) -> Tensor:
+    """CUDA has no kernel for channels last."""
+    return run_composite(aten.group_norm.default, source.contiguous(), *rest)
 
 
 def _max_pool1d(*args: Any) -> Tensor:
@@ -109,6 +118,7 @@ def _composite_kernels(target: Target) -> dict[str, Callable[..., Any]]:
         "softmax.int": functools.partial(_softmax, aten._softmax, aten.softmax.int),
         "log_softmax.int": functools.partial(_softmax, aten._log_softmax, aten.log_softmax.int),
         "batch_norm": _batch_norm,
+        "group_norm": _group_norm,
         "max_pool1d": _max_pool1d,
         "lstm_cell": _lstm_cell,
         "gru_cell": _gru_cell,
@@ -125,6 +135,8 @@ def cuda_kernels(target: Target) -> Iterator[None]:
     """These sit in the dispatcher, so they also reach calls inside torch's layers and in recomputation."""
     with (
         internals.kernels_replaced("AutocastCPU", autocast_kernels()),
+        # With a kernel of its own, this one keeps its fused derivative.
+        internals.kernels_replaced("CPU", {"_fused_rms_norm": _only_on_cuda}),
         internals.kernels_replaced("AutogradCPU", _composite_kernels(target)),
         internals.patched(*internals.FOREACH_DEVICES, lambda: ["cuda", "cpu"]),
     ):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from leanstep.memory.calls import Call, size_of
+from leanstep.memory.calls import Call, names, size_of
 from leanstep.memory.cuda import attention_scratch, convolutions, recurrence
 from leanstep.memory.cuda.reductions import staging_bytes
 from leanstep.memory.scratch import (
@@ -20,22 +20,8 @@ from leanstep.memory.sparse import entries, is_sparse
 from leanstep.memory.target import Target
 from leanstep.units import KIB, MIB
 
-_USES_CUBLAS = frozenset(
-    [
-        "mm",
-        "addmm",
-        "addmm_",
-        "bmm",
-        "baddbmm",
-        "baddbmm_",
-        "addbmm",
-        "mv",
-        "addmv",
-        "dot",
-        "_addmm_activation",
-        "_grouped_mm",
-        "_trilinear",
-    ]
+_USES_CUBLAS = names(
+    "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot _addmm_activation _grouped_mm _trilinear",
 )
 ESTIMATES = {
     "convolution": "cuDNN's workspaces for convolutions are estimated from measurements on an H100",
@@ -47,6 +33,8 @@ _LONGEST_SORT_IN_PLACE = 4096
 
 
 def libraries_of(call: Call) -> tuple[str, ...]:
+    if call.name == "_cudnn_rnn" and call["dropout"] and call["train"]:
+        return ("cuDNN dropout",)
     if call.name not in _USES_CUBLAS or call.is_sparse:
         return ()
     adds_bias = call.name in ("addmm", "_addmm_activation") and call.args[0].dim() == 1
@@ -54,8 +42,8 @@ def libraries_of(call: Call) -> tuple[str, ...]:
 
 
 def workspace_bytes(library: str, target: Target) -> int:
-    if library == "cuBLASLt":
-        return MIB
+    if library != "cuBLAS":
+        return {"cuBLASLt": MIB, "cuDNN dropout": 6336 * KIB}[library]
     return 32 * MIB if target.capability[0] in (9, 10, 12) else 8 * MIB + 128 * KIB
 
 
@@ -67,10 +55,33 @@ def _reduction(call: Call, results: list[Tensor], target: Target) -> list[Scratc
     converts = call.name in ("sum", "mean", "prod") and source.dtype != result.dtype
     converts &= not (source.element_size() == 2 and result.dtype is torch.float32)
     keeps_index = results[-1].dtype is torch.int64 and call.name != "sum"
-    accumulator = 16 if keeps_index or call.name.startswith(("var", "std")) else max(4, result.element_size())
+    accumulator = result.element_size() if call.name in ("amax", "amin") else max(4, result.element_size())
+    if keeps_index or call.name.startswith(("var", "std")):
+        accumulator = 16
     return blocks(
         source.numel() * result.element_size() * converts, staging_bytes(source, call.get("dim"), accumulator)
     )
+
+
+def _cell_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    return blocks(staging_bytes(results[0], 0, 4) * call["has_bias"])
+
+
+def _batch_norm(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    """An input in neither usual layout goes through a general reduction, in fp32."""
+    source = call["input"]
+    if not call["training"] or source.is_contiguous(memory_format=layout_of(source)):
+        return []
+    staging = staging_bytes(source, [0, *range(2, source.dim())], 16)
+    return blocks(source.numel() * 4 * (source.element_size() == 2), staging)
+
+
+def _masked_select(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    return blocks(results[0].numel() * max(t.dim() for t in call.tensors) * _INDEX)
+
+
+def _masked_scatter(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    return blocks(call["self"].numel() * _INDEX)  # a running count of the mask
 
 
 def _scan(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
@@ -87,12 +98,22 @@ def _sorted_indices(count: int) -> tuple[int, ...]:
     return (*[count * _INDEX] * 3, 2 * count * _INDEX)
 
 
+def _partial_gradients(count: int, rows: int, gradient: Tensor) -> int:
+    """Up to ten equal indices share one fp32 row."""
+    return (count // 10 + min(count, rows)) * gradient.shape[-1] * 4
+
+
 def _embedding_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     gradient, count = call["grad_output"], call["indices"].numel()
     if count <= _FEW_INDICES and not call["scale_grad_by_freq"]:
         return dense_copies([gradient])
-    partial_rows = count // 10 + min(count, call["num_weights"])
-    return dense_copies([gradient]) + blocks(*[count * _INDEX] * 3, partial_rows * gradient.shape[-1] * 4)
+    partial = _partial_gradients(count, call["num_weights"], gradient)
+    return dense_copies([gradient]) + blocks(*[count * _INDEX] * 3, partial)
+
+
+def _embedding_bag_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    count = call["indices"].numel()
+    return blocks(*[count * _INDEX] * 3, _partial_gradients(count, call["num_weights"], call["grad"]))
 
 
 def _index_put(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
@@ -105,12 +126,26 @@ def _index_put(call: Call, results: list[Tensor], target: Target) -> list[Scratc
     return dense_copies([source, values]) + blocks(count * _INDEX, *_sorted_indices(count))
 
 
+def _long_sort(keys: Tensor, *, is_one_row: bool) -> tuple[int, ...]:
+    """Positions, a radix sort's double buffer, and for several rows a second copy of both."""
+    positions = keys.numel() * _INDEX
+    return (positions, positions + size_of(keys), *(() if is_one_row else (positions, size_of(keys))))
+
+
 def _sort(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     source = call["self"]
     if not source.dim() or source.shape[call["dim"]] <= _LONGEST_SORT_IN_PLACE:
         return []
-    count = source.numel()
-    return dense_copies([source]) + blocks(count * _INDEX, count * _INDEX + size_of(source))
+    is_one_row = source.numel() == source.shape[call["dim"]]
+    return dense_copies([source]) + blocks(*_long_sort(source, is_one_row=is_one_row))
+
+
+def _topk(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    values, count = results[0], call["k"]
+    if call["sorted"] and count > _LONGEST_SORT_IN_PLACE:
+        return blocks(values.numel() * _INDEX, size_of(values), *_long_sort(values, is_one_row=False))
+    is_long = call["self"].dim() and call["self"].shape[call["dim"]] >= 400
+    return blocks(values.numel() // max(count, 1) * 1536 * is_long)  # counts of digits, for each row
 
 
 def _ctc_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
@@ -136,8 +171,13 @@ def _sparse_scratch(call: Call, results: list[Tensor]) -> list[Scratch]:
     matrix = next(tensor for tensor in call.tensors if is_sparse(tensor))
     if call.name in ("_coalesce", "_to_sparse_csr", "sparse_mask"):
         return blocks(*_coalescing(matrix))
-    if call.name not in ("mm", "addmm", "_sparse_addmm") or not matrix.is_sparse or is_sparse(results[0]):
+    if call.name not in ("mm", "addmm", "_sparse_addmm") or is_sparse(results[0]):
         return []
+    if not matrix.is_sparse:  # a transposed CSR matrix is converted back
+        converted = (
+            entries(matrix) * (2 * _INDEX + matrix.element_size()) * (matrix.layout is torch.sparse_csc)
+        )
+        return blocks(converted, size_of(results[0]) * (call.name == "mm"))
     # cuSPARSE gets a coalesced copy with 32-bit indices, and writes a transposed result.
     count, result = entries(matrix), size_of(results[0])
     copy = count * (2 * _INDEX + matrix.element_size()) * (not matrix.is_coalesced())
@@ -148,22 +188,9 @@ _RULES: dict[str, Rule] = {
     **COMMON_RULES,
     **attention_scratch.RULES,
     **dict.fromkeys(
-        [
-            "sum",
-            "mean",
-            "prod",
-            "amax",
-            "amin",
-            "max",
-            "min",
-            "argmax",
-            "argmin",
-            "var",
-            "std",
-            "var_mean",
-            "std_mean",
-            "linalg_vector_norm",
-        ],
+        names(
+            "sum mean prod amax amin max min argmax argmin var std var_mean std_mean linalg_vector_norm",
+        ),
         _reduction,
     ),
     **dict.fromkeys(("cumsum", "cumprod"), _scan),
@@ -176,6 +203,13 @@ _RULES: dict[str, Rule] = {
     "_softmax_backward_data": _softmax_backward,
     "embedding_dense_backward": _embedding_backward,
     "sort": _sort,
+    "topk": _topk,
+    "masked_select": _masked_select,
+    "masked_scatter": _masked_scatter,
+    "native_batch_norm": _batch_norm,
+    "_embedding_bag_backward": _embedding_bag_backward,
+    "_thnn_fused_lstm_cell_backward_impl": _cell_backward,
+    "_thnn_fused_gru_cell_backward": _cell_backward,
     "_ctc_loss_backward": _ctc_backward,
     "upsample_bilinear2d_backward": _upsample_backward,
     "upsample_nearest2d_backward": _upsample_backward,

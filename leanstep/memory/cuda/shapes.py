@@ -8,7 +8,6 @@ from torch import Tensor
 
 from leanstep.memory.calls import Call, dense_meta, meta_tensor
 from leanstep.memory.cuda import recurrence
-from leanstep.memory.scratch import unreduced_loss
 
 
 def _gru_cell(call: Call) -> tuple[Tensor | None, ...]:
@@ -44,9 +43,7 @@ def _softmax_backward(call: Call) -> Tensor:
 
 
 RULES: dict[str, Callable[[Call], Any]] = {
-    **dict.fromkeys(
-        ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy"), unreduced_loss
-    ),
+    "log_sigmoid_forward": lambda call: (dense_meta(call["self"]), meta_tensor((0,), call["self"].dtype)),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
     "native_layer_norm_backward": _layer_norm_backward,
     "_cudnn_rnn": recurrence.forward_results,
