@@ -53,8 +53,14 @@ class SharedPlanner(Planner):
             if not self.hardware.is_cuda:
                 return search(start, limits, declined)
             spare = int(limits.room * _SIDE_STREAMS_SHARE)
-            plan = search(start, replace(limits, taken=limits.taken + spare), declined)
-            return plan if judge.fits(plan) else search(start, limits, declined)
+            roomy = replace(limits, taken=limits.taken + spare)
+            # Offloading a share of what is sharded already frees little, and its ladder takes many traces.
+            plan = search(start, roomy, declined | {"optimizer_offload": Declined("")})
+            if not judge.fits(plan):
+                return search(start, limits, declined)
+            # But it may spare micro-batches, each of which gathers every weight again.
+            cut = "gradient_accumulation" in plan
+            return min(plan, search(start, roomy, declined), key=merit) if cut else plan
 
         if FSDP.name in base:
             return with_shards(base)
@@ -87,7 +93,8 @@ class SharedPlanner(Planner):
                 "Collectives are timed at the speed of the host link, which NVLink beats and a network may "
                 "not reach. NCCL's own buffers lie outside the allocator, and are not counted."
             )
-        if self.counts_cards and (finding := self._fewest_ranks(decision)):
+        shards = FSDP.name in decision.plan or ShardedOptimizer.name in decision.plan
+        if self.counts_cards and (shards or not decision.fits) and (finding := self._fewest_ranks(decision)):
             report.findings.insert(0, finding)
 
     def caveats(self) -> list[str]:
@@ -116,6 +123,7 @@ class SharedPlanner(Planner):
             "lean_update",
             FSDP.name,
             "sliced_loss",
+            "sparse_products",
             "gradient_accumulation",
             "activation_checkpointing",
         ):
@@ -142,12 +150,12 @@ class SharedPlanner(Planner):
         if high is not None:
             return Finding(
                 "cards_needed",
-                f"With sharded weights, this step needs {high} card{'s' * (high > 1)}",
+                f"This step needs {high} card{'s' * (high > 1)}",
                 f"With {high}, the leanest plan that offloads nothing is predicted to peak at "
                 f"{format_size(peaks[high])} on each.",
                 f"Plan with --gpus {high} to see it. More cards leave room for a faster plan.",
             )
-        if peaks[low] == NEVER:
+        if peaks[low] == NEVER or decision.fits:
             return None
         return Finding(
             "cards_needed",
