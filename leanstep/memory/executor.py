@@ -8,7 +8,7 @@ from torch import Tensor
 
 from leanstep.errors import TraceError
 from leanstep.memory import guesses, internals, shapes
-from leanstep.memory.calls import UNINITIALIZED, Call, size_of, tensors_of
+from leanstep.memory.calls import UNINITIALIZED, Call, size_of
 from leanstep.memory.phantoms import CPU, is_phantom_storage, new_phantom, span
 from leanstep.memory.sparse import SparseRules
 from leanstep.memory.target import Target
@@ -26,6 +26,7 @@ class Executor:
         self.values = Values(protect=not building)
         self._target, self._assume = target, assume
         self._float_limit = INTEGER_LIMIT if building else FLOAT_LIMIT
+        self._tried: dict[Any, list[shapes.Results]] = {}
         self._guesses = guesses.Guesses(self.values, assume)
         self._sparse = SparseRules(self.values, target, assume)
 
@@ -148,15 +149,25 @@ class Executor:
         try:
             if known:
                 return self._compute(call)
-            result = call.run_on(
-                lambda t: self.values.readable(t).clone() if self.values.known(t) else _zeros(t)
-            )
+            if call.key not in self._tried:
+                self._tried[call.key] = [self._shapes_on(call, fill) for fill in (_zeros, _noise)]
         except (RuntimeError, ValueError, IndexError) as error:
             raise _cannot_simulate(call) from error
+        results, other = self._tried[call.key]
+        if results.layouts != other.layouts:  # as for non-maximum suppression
+            raise TraceError(
+                f"The shapes that {call.name} returns depend on values. Plan on the device itself."
+            )
         self._forget(call.written())
-        size = sum(map(size_of, tensors_of(result)))
-        self._assume(f"{call.name} has no rule for its shapes, so it was run on zeros", size)
-        return shapes.phantoms_for(shapes.describe(result, []), [])
+        size = sum(layout.storage_bytes for layout in results.layouts)
+        self._assume(f"{call.name} has no rule for its shapes, so it was run on invented values", size)
+        return shapes.phantoms_for(results, [])
+
+    def _shapes_on(self, call: Call, fill: Callable[[Tensor], Tensor]) -> shapes.Results:
+        values = self.values
+        return shapes.describe(
+            call.run_on(lambda t: values.readable(t).clone() if values.known(t) else fill(t)), []
+        )
 
     def _with_hints(self, call: Call, result: Any) -> Any:
         """Give a phantom result what little can be said of its values."""
@@ -173,6 +184,14 @@ class Executor:
 
 def _zeros(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor, device=CPU)
+
+
+def _noise(tensor: Tensor) -> Tensor:
+    """Integers stay zero, since they may be indices. Rows rise, as the corners of boxes must."""
+    noise = _zeros(tensor)
+    if noise.is_floating_point():
+        noise.copy_(torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)).cumsum(-1) / 4)
+    return noise
 
 
 def _cannot_simulate(call: Call) -> TraceError:

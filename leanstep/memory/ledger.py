@@ -232,7 +232,7 @@ class Ledger:
         return allocation
 
     def _release(self, block: Any) -> None:
-        if not self._is_open or self._blocks.get(block.key) is not block:
+        if not self._is_open or block.key not in self._blocks:
             return
         del self._blocks[block.key]
         self._labels.released(block.allocation)

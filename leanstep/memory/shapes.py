@@ -16,6 +16,10 @@ from leanstep.memory.target import Target
 
 _LARGEST_CACHE = 100_000
 _META = torch.device("meta")
+_LIKE_SELF = names(
+    "_logcumsumexp _standard_gamma _standard_gamma_grad _sample_dirichlet _masked_softmax",
+    "multi_margin_loss_backward multilabel_margin_loss_backward fractional_max_pool3d_backward",
+)
 _FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
 
 
@@ -118,6 +122,8 @@ def _folded_patches(call: Call) -> Tensor:
 
 _RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(names("mse_loss smooth_l1_loss soft_margin_loss binary_cross_entropy"), _unreduced_loss),
+    **dict.fromkeys(_LIKE_SELF, _like("self")),
+    "_dirichlet_grad": _like("x"),
     "col2im": _folded_patches,
     "convolution": _convolution,
     "convolution_backward": _convolution_backward,

@@ -53,6 +53,10 @@ class Simulation(Ledger):
         self._last_guess = (self.operators, text)
         super().assume(text, uncertain_bytes)
 
+    @property
+    def has_guessed(self) -> bool:
+        return self._last_guess is not None
+
     def take_in(self, tensor: Tensor) -> None:
         with internals.unobserved():
             self.twins.swap(tensor, keep_values=not tensor.requires_grad)
@@ -123,6 +127,10 @@ class _PhantomMode(internals.TorchDispatchMode):
         if simulation is not None:
             simulation.operators += 1
             if simulation.operators > LONGEST_STEP:
+                if simulation.has_guessed:
+                    raise TraceError(
+                        "The step runs on and on with guessed values. Plan on the device itself."
+                    )
                 raise TraceTooLongError(
                     f"One step runs more than {LONGEST_STEP:,} operators, which is the most that leanstep "
                     "traces. Plan a shorter sequence or fewer layers, or pass plan= to skip planning."
@@ -138,6 +146,10 @@ class _PhantomMode(internals.TorchDispatchMode):
                 if device.type == "meta":
                     return operator(*args, **kwargs)
                 kwargs["device"] = phantoms.CPU
+            if "generator" in kwargs and simulation is not None and simulation.protects:
+                kwargs["generator"] = (
+                    None  # the default one is restored, where the user's may be out of reach
+                )
             call = Call(signature, args, kwargs)
             if call.tensors and call.tensors[0].is_meta and device is None:
                 return call.run()

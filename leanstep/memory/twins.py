@@ -101,7 +101,8 @@ class Twins:
         self._swap_optimizer(workload.optimizer)
 
     def _swap_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        for mapping in (vars(optimizer), optimizer.state, *optimizer.param_groups):
+        mappings: list[dict[Any, Any]] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+        for mapping in mappings:
             self._undo.callback(_refill, mapping, dict(mapping))
         for sequence in (optimizer.param_groups, *(group["params"] for group in optimizer.param_groups)):
             self._undo.callback(sequence.__setitem__, slice(None), list(sequence))

@@ -73,7 +73,7 @@ def test_everything_is_restored_after_an_error(hardware):
 @both
 def test_tensors_outside_the_model_are_read_and_never_changed(hardware):
     teacher = nn.Sequential(nn.Linear(256, 256), nn.BatchNorm1d(256))
-    hidden = {"far": [[[[nn.Linear(256, 256)]]]]}
+    hidden = {"far": [[[[nn.Linear(256, 256), torch.Generator().manual_seed(1)]]]]}
     count, table, shared, history = torch.zeros(()), torch.ones(2**20), numpy.ones(3), []
     others = (teacher, hidden["far"][0][0][0][0])
     before = copy.deepcopy([module.state_dict() for module in others])
@@ -81,7 +81,7 @@ def test_tensors_outside_the_model_are_read_and_never_changed(hardware):
     def loss_fn(model, batch):
         count.add_(1), table.mul_(2), torch.from_numpy(shared).add_(1), count.unsqueeze_(0)
         assert count.item() == len(history) + 1
-        history.append(batch)
+        history.append(batch + torch.rand(256, generator=hidden["far"][0][0][0][1]))
         for weight in hidden["far"][0][0][0][0].parameters():
             weight.data = weight.data * 0.5
         return (model(batch) - teacher(batch) - teacher(torch.ones(2, 256)).sum()).mean()
@@ -90,6 +90,7 @@ def test_tensors_outside_the_model_are_read_and_never_changed(hardware):
     assert_same([module.state_dict() for module in others], before)
     assert all(p.grad is None and not is_phantom(p) for module in others for p in module.parameters())
     assert count.shape == () and count == 0 and table.eq(1).all() and shared.sum() == 3 and not history
+    assert torch.equal(hidden["far"][0][0][0][1].get_state(), torch.Generator().manual_seed(1).get_state())
     assert allocations(trace, bytes=4 * MIB, category="buffers")
 
 
@@ -175,7 +176,7 @@ def test_an_error_that_a_guess_caused_says_so():
         trace_of(workload_of(loss_fn=loss_fn), H100)
 
 
-def test_an_operator_without_shapes_is_run_on_zeros_or_refused():
+def test_an_operator_without_shapes_is_run_on_invented_values_or_refused():
     library = torch.library.Library("leanstep_tests", "FRAGMENT")
     library.define("doubled(Tensor x) -> Tensor")
     library.impl("doubled", lambda x: torch.cat([x, x]), "CPU")
@@ -184,6 +185,23 @@ def test_an_operator_without_shapes_is_run_on_zeros_or_refused():
         with pytest.raises(TraceError, match="register_fake"):
             torch.ops.leanstep_tests.doubled(torch.empty(2**30))
     assert simulation.trace().uncertain_bytes == 8 * MIB
+
+
+def test_a_custom_operator_whose_shapes_depend_on_values_is_refused():
+    @torch.library.custom_op("leanstep_tests::positive", mutates_args=())
+    def positive(x: torch.Tensor) -> torch.Tensor:
+        return x[x > 0]
+
+    with simulate_script(H100), pytest.raises(TraceError, match="depend on values"):
+        positive(torch.empty(2**20))
+
+
+def test_a_loop_that_a_guess_keeps_going_is_blamed_on_the_guess(monkeypatch):
+    monkeypatch.setattr(simulation_module, "LONGEST_STEP", 1000)
+    with simulate_script(H100), pytest.raises(TraceError, match="guessed values"):
+        error = torch.empty(2**20)
+        while error.norm() > 1e-3:
+            error = error / 2
 
 
 def test_lazy_layers_are_refused_before_they_take_phantom_weights():
