@@ -91,9 +91,7 @@ def main():
         outcome = row.get("error") or (f"ran, {row['waste']:.1%} unused" if row["fits"] else "does not fit")
         print(f"{row['workload']:21}{row['precision']:5}{row['gib']:5g} GiB  {outcome}")
     ran, failed = [row for row in rows if "waste" in row], [row for row in rows if "error" in row]
-    print(
-        f"{len(ran)} ran, {len(failed)} failed; median margin {statistics.median(r['waste'] for r in ran):.1%}"
-    )
+    print(f"{len(ran)} ran, {len(failed)} failed; margin {statistics.median(r['waste'] for r in ran):.1%}")
     if options.out:
         options.out.write_text(json.dumps(rows, indent=1))
 

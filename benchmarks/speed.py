@@ -1,6 +1,6 @@
 """Time leanstep beside hand-tuned loops on a CUDA device, each under the same real memory cap.
 
-    python benchmarks/speed.py tight parity roomy fits --out results
+    python benchmarks/speed.py tight parity fits --out results
 
 Processes set up side by side, and then each is timed with the device to itself. PEER_PACKAGES names a
 folder that holds torchao and liger-kernel (pip install --no-deps --target).
@@ -11,6 +11,7 @@ import fcntl
 import json
 import math
 import runpy
+import signal
 import statistics
 import tempfile
 import time
@@ -27,7 +28,6 @@ from torch.utils._pytree import tree_map_only
 GIB = 2**30
 WORKLOADS = Path(__file__).parent / "workloads"
 TORCHAO = Recipe(offload="torchao", liger=True, checkpointed=1)
-PLAIN = Recipe(fused=False)
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,6 @@ SUITES = {
         Cell("gpt2_small", 8, peer=Recipe(micro_batch=4)),
         Cell("resnet50", 2, peer=Recipe(checkpointed=7 / 16)),
         Cell("llama_1b", 48, peer=Recipe()),
-    ],
-    "roomy": [
-        Cell("resnet50", 8, "no", PLAIN),
-        Cell("flow_log_prob", 6, "no", PLAIN),
-        Cell("unet_dice", 18, "no", PLAIN),
-        Cell("bert_base_padded", 18, "bf16", PLAIN),
     ],
     "fits": [
         Cell("resnet50", 3.5, "no", timed=False),
@@ -92,6 +86,7 @@ def measure(cell, peer, lock):
     from leanstep.planner.explain import summary
 
     with device_lock(lock, fcntl.LOCK_SH):
+        signal.alarm(60 if peer else 0)  # a peer that hangs would keep everyone waiting
         workload = runpy.run_path(str(WORKLOADS / f"{cell.workload}.py"))
         if peer:
             peer.before_building()
@@ -106,7 +101,7 @@ def measure(cell, peer, lock):
             torch.Tensor, torch.Tensor.cuda, workload["build_batch"](workload["BATCH_SIZE"])
         )
         if peer:
-            torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{peer != PLAIN}")
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
             step = peer.step_function(model, workload, batch, cell.precision)
         else:
             optimizer = workload["build_optimizer"](model)
@@ -119,6 +114,7 @@ def measure(cell, peer, lock):
 
         first = [timed(step) for _ in range(3)]
         torch.cuda.reset_peak_memory_stats()
+        signal.alarm(0)
     with device_lock(lock, fcntl.LOCK_EX if cell.timed else fcntl.LOCK_SH):
         retries = torch.cuda.memory_stats()["num_alloc_retries"]
         times = [timed(step) for _ in range(7)]
@@ -166,6 +162,8 @@ def preload():
 def run(cells, *, peers=True, processes=14, seconds=float("inf")):
     """Yield a row for each measurement as it ends."""
     preload()
+    # A recipe that serves two budgets is timed once, under the smaller.
+    tightest = {(cell.workload, cell.peer): cell for cell in sorted(cells, key=lambda cell: -cell.gib)}
     with tempfile.NamedTemporaryFile() as lock:
         jobs = [
             Job(
@@ -178,9 +176,13 @@ def run(cells, *, peers=True, processes=14, seconds=float("inf")):
             )
             for cell in cells
             for peer in dict.fromkeys((None, cell.peer if peers else None))
+            if peer is None or cell is tightest[cell.workload, peer]
         ]
-        jobs.sort(key=lambda job: job.label["who"] == "peer")  # planning takes longest, so it starts first
-        yield from run_forked(jobs, processes=processes, gib=78, seconds=seconds)
+        # What takes longest to set up starts first.
+        jobs.sort(
+            key=lambda job: (job.args[1] is not None, -job.gib if job.args[1] and job.args[1].liger else 0)
+        )
+        yield from run_forked(jobs, processes=processes, gib=74, seconds=seconds)
 
 
 def line(row):
@@ -222,11 +224,14 @@ def main():
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)
             (options.out / "speed.json").write_text(json.dumps(rows, indent=1))
-    times = {(row["workload"], row["gib"], row["who"]): row.get("ms") for row in rows}
+    times = {
+        (row["workload"], row["recipe"] if row["who"] == "peer" else row["gib"]): row.get("ms")
+        for row in rows
+    }
     for suite in options.suites:
         ratios = []
         for cell in SUITES[suite]:
-            ours, theirs = (times.get((cell.workload, cell.gib, who)) for who in ("leanstep", "peer"))
+            ours, theirs = times.get((cell.workload, cell.gib)), times.get((cell.workload, str(cell.peer)))
             if ours and theirs:
                 ratios.append(theirs / ours)
                 print(f"{cell.workload} in {cell.gib:g} GiB: {ratios[-1]:.2f} times as fast")

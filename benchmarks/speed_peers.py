@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 @dataclass(frozen=True)
 class Recipe:
-    fused: bool = True
+    """All use a fused optimizer."""
+
     micro_batch: int | None = None
     checkpointed: float = 0.0  # the share of blocks, from the first on
     liger: bool = False  # needs liger-kernel
@@ -27,7 +28,7 @@ class Recipe:
             self.checkpointed and f"{self.checkpointed:.0%} checkpointed",
             self.micro_batch and f"micro-batch {self.micro_batch}",
         ]
-        return ", ".join(filter(None, parts)) or ("whole batch, fused" if self.fused else "plain loop")
+        return ", ".join(filter(None, parts)) or "whole batch"
 
     def before_building(self):
         # Only now: transformers imports torchao if it can, and that starts CUDA before the fork.
@@ -75,7 +76,7 @@ class Recipe:
             return CPUOffloadOptimizer(
                 model.parameters(), kind, offload_gradients=True, fused=True, **settings
             )
-        return type(optimizer)(model.parameters(), fused=True, **settings) if self.fused else optimizer
+        return type(optimizer)(model.parameters(), fused=True, **settings)
 
 
 def repeated_blocks(model):

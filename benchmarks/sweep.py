@@ -30,7 +30,7 @@ CELLS = [("gpt2_small", "bf16", 6), ("bert_base_padded", "bf16", 4), ("flow_log_
 
 
 def grid(planner, limits):
-    """For each number of pieces and each family of blocks: the least recomputation that fits, and the most."""
+    """For each number of pieces and each family of blocks, the least recomputation that fits."""
     start = planner.options.base.using("lean_update", {"fused": True})
     if not isinstance(offer := planner.offer("sliced_loss"), Declined):
         start = start.using("sliced_loss", offer[0][0])

@@ -104,7 +104,7 @@ def plan_workload(
     hardware = calibrated(hardware, where) if where else hardware
     limits = resolve_limits(budget, host_memory, hardware, where)
     planner = (SharedPlanner if ranks > 1 else Planner)(
-        checked(workload), hardware, options, where and Device(hardware, where)
+        checked(workload), hardware, options, Device(hardware, where) if where else None
     )
     report = full_report(planner, planner.decide(limits, {}), baseline)
     report.verification = Verification(
@@ -133,11 +133,18 @@ def plan_baseline_only(
 
 
 def bench_plans(
-    workload: Workload, hardware: Hardware, report: Report, mixed_precision: str, own_micro_batch: int | None = None
+    workload: Workload,
+    hardware: Hardware,
+    report: Report,
+    mixed_precision: str,
+    own_micro_batch: int | None = None,
 ) -> list[BenchRow]:
     """The baseline, each usable strategy alone, and the chosen plan, each with its prediction."""
     device = Device(hardware, resolve_device(hardware.kind)) if hardware.present else None
-    planner, chosen = Planner(workload, hardware, Options(mixed_precision, own_micro_batch=own_micro_batch), device), Plan.load(report.plan)
+    planner, chosen = (
+        Planner(workload, hardware, Options(mixed_precision, own_micro_batch=own_micro_batch), device),
+        Plan.load(report.plan),
+    )
     base, source = planner.options.start, planner.predictor.stage.source
     rows = [BenchRow("baseline", base.to_dict(), "failed", predicted=replace(report.baseline, timeline=[]))]
     for row in report.strategies:

@@ -165,7 +165,7 @@ class Report:
                 f"{REPORT_SCHEMA}. Upgrade leanstep."
             )
         try:
-            report = from_plain(cls, data)
+            report: Report = from_plain(cls, data)
         except (TypeError, AttributeError) as error:
             raise UsageError(f"The report is damaged ({error}). Write it again with --json.") from None
         Plan.load(report.plan)

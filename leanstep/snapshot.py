@@ -1,11 +1,13 @@
 """Capture and restore what a forward pass may change besides its outputs."""
 
+import dis
 import functools
 import inspect
 import random
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy
@@ -55,6 +57,31 @@ def global_generators(device: torch.device) -> list[Any]:
     return [*torch_generators(device), random, numpy.random]
 
 
+class Variables:
+    """What a function can rebind through `nonlocal` or `global`."""
+
+    def __init__(self, function: types.FunctionType) -> None:
+        stores = [i for i in dis.get_instructions(function) if i.opname in ("STORE_DEREF", "STORE_GLOBAL")]
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+        self._cells = {i.argval: cells[i.argval] for i in stores if i.argval in cells}
+        self._names = [i.argval for i in stores if i.opname == "STORE_GLOBAL"]
+        self._globals = function.__globals__
+
+    def read(self) -> dict[str, Any]:
+        values = {name: self._globals[name] for name in self._names if name in self._globals}
+        for name, cell in self._cells.items():
+            with suppress(ValueError):  # not assigned yet
+                values[name] = cell.cell_contents
+        return values
+
+    def write(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            if name in self._cells:
+                self._cells[name].cell_contents = value
+            else:
+                self._globals[name] = value
+
+
 def within_reach(function: Any, depth: int = 2) -> Iterator[Any]:
     """What a loss function can change or use besides its arguments: a teacher, a queue, a counter."""
     if isinstance(function, functools.partial):
@@ -62,6 +89,7 @@ def within_reach(function: Any, depth: int = 2) -> Iterator[Any]:
     elif isinstance(function, types.MethodType):
         found = [function.__func__, function.__self__]
     elif isinstance(function, types.FunctionType):
+        yield Variables(function)
         found = [function.__globals__.get(name) for name in function.__code__.co_names]
         for cell in function.__closure__ or ():
             try:
@@ -118,7 +146,7 @@ class Attributes:
             self._visit(prefix, module._buffers, 0)
             for key in attributes.keys() - _MODULE_PLUMBING:
                 self._visit(prefix + key, attributes[key], 0)
-        for other in others:
+        for other in list(others):  # kept alive, since they are told apart by id
             self._visit(type(other).__name__, other, 0)
 
     def _visit(self, name: str, value: Any, depth: int) -> None:
@@ -130,6 +158,8 @@ class Attributes:
                 self.tensors[value] = name
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
+        elif isinstance(value, Variables):
+            self._copies.append(("", value, value.read()))
         elif depth > _DEEPEST:
             return
         elif isinstance(value, (*_CONTAINERS, tuple)):
@@ -147,7 +177,9 @@ class Attributes:
 
     def restore(self) -> None:
         for _, container, before in self._copies:
-            if _changed_keys(container, before):
+            if isinstance(container, Variables):
+                container.write(before)
+            elif _changed_keys(container, before):
                 container.clear()
                 refill: Callable[[Any], None] = getattr(container, "extend", None) or container.update
                 refill(before)
@@ -165,6 +197,8 @@ class Attributes:
 
 
 def _entries(container: Any) -> dict[Any, Any]:
+    if isinstance(container, Variables):
+        return container.read()
     return container if isinstance(container, dict) else dict(enumerate(container))
 
 

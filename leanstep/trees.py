@@ -59,11 +59,11 @@ def map_leaves(
     return rebuilt(node, mapped)
 
 
-def leaves(node: Any, path: Path = ()) -> dict[Path, Any]:
-    parts = children(node)
+def leaves(node: Any, stop: Callable[[Path, Any], bool] | None = None, path: Path = ()) -> dict[Path, Any]:
+    parts = None if stop is not None and stop(path, node) else children(node)
     if parts is None:
         return {path: node}
-    return {p: leaf for key, part in parts.items() for p, leaf in leaves(part, (*path, key)).items()}
+    return {p: leaf for key, part in parts.items() for p, leaf in leaves(part, stop, (*path, key)).items()}
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], node: Any, depth: int = 0) -> Any:

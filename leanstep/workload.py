@@ -49,7 +49,7 @@ class Workload:
         for root in (item for item in nearby if isinstance(item, nn.Module)):
             for name, module in root.named_modules(prefix=type(root).__name__):
                 modules.setdefault(module, name)
-        others = [item for item in nearby if not isinstance(item, nn.Module | torch.Tensor)]
+        others = [item for item in nearby if not isinstance(item, nn.Module)]
         return [(name, module) for module, name in modules.items()], others
 
 
@@ -68,6 +68,10 @@ def checked(workload: Workload) -> Workload:
             "LBFGS runs the step itself through a closure, so it cannot be planned. Use another optimizer."
         )
     own = set(model.parameters())
+    if any(map(nn.parameter.is_lazy, own)):
+        raise UsageError("The model has lazy layers with no shapes yet. Run one batch through it first.")
+    if any(parameter.is_meta for parameter in own):
+        raise UsageError("The model's weights are on the meta device. Load them first; the CPU will do.")
     if not any(p in own for group in optimizer.param_groups for p in group["params"]):
         raise UsageError(
             "The optimizer holds none of this model's parameters. Build it from model.parameters(), "

@@ -16,17 +16,16 @@ class Attempts:
     def __init__(self, step: Step, effects: Effects) -> None:
         self.step = step
         self._effects = effects
-        self._others: list[Any] = []
 
     @cached_property
     def _rewinder(self) -> Rewinder:
         """Made late, once the model has been placed."""
-        modules, self._others = self.step.workload.surroundings()
+        modules, _ = self.step.workload.surroundings()
         return Rewinder(modules, self._effects, self.step.device.where)
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
         rewinder, step = self._rewinder, self.step
-        moment = Moment(rewinder, self._others)
+        moment = Moment(rewinder, only=True)
         if self._effects.inputs:
             batch = trees.map_tensors(Tensor.clone, step.device.place(batch))
         step.updater = None

@@ -1,18 +1,19 @@
 """Cut a batch into pieces, weight their losses, and join their outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import PurePath
 from typing import Any, Literal
 
-import torch
 from torch import Tensor
 
 from leanstep import marks, trees
 from leanstep.engine import internals
-from leanstep.engine.denominators import Count, Denominators, Site
+from leanstep.engine.denominators import Count, Denominators, Line, Site
 from leanstep.engine.faults import PlanViolation
+from leanstep.engine.outputs import joined, unjoinable, weighted
 from leanstep.errors import UsageError
 from leanstep.workload import SplitBatch
 
@@ -29,18 +30,21 @@ class Cut:
     divisors: tuple[Divisor, ...] = ("rows",)  # one for each kind of term in the loss
     has_constant: bool = False  # the loss has a term that no row affects
     outputs: Mapping[trees.Path, int | Divisor] = field(default_factory=dict)  # an axis, or a divisor
+    branches: frozenset[Line] = frozenset()  # the pieces must all go the same way at each
     splitter: SplitBatch | None = None
     doubt: str = ""  # why the trace alone does not prove that the cut is exact
     inexact: str = ""  # why it is not exact, where the user has opted in
     draws_random: bool = False
 
     def rows(self, batch: Any) -> int:
-        if not self.axes:
-            return 1
-        path, axis = next(iter(self.axes.items()))
-        for key in path:
-            batch = (trees.children(batch) or {})[key]
-        return batch.size(axis) if isinstance(batch, Tensor) else len(batch)
+        return next(self._lengths(batch), 1)
+
+    def _lengths(self, batch: Any) -> Iterator[int]:
+        for path, axis in self.axes.items():
+            leaf = batch
+            for key in path:
+                leaf = (trees.children(leaf) or {})[key]
+            yield leaf.size(axis) if isinstance(leaf, Tensor) else len(leaf)
 
     def sites(self) -> set[Site]:
         return {d.site for d in (*self.divisors, *self.outputs.values()) if isinstance(d, Count)}
@@ -65,6 +69,8 @@ class Cut:
                 raise UsageError("split_batch(batch, pieces) must return a list of smaller batches.")
             return pieces
         rows = self.rows(batch)
+        if count > 1 and set(self._lengths(batch)) - {rows}:
+            raise PlanViolation(_STRATEGY, "the inputs no longer have the same number of rows")
         count = max(1, min(count, rows))
         size, longer = divmod(rows, count)
         starts = [index * size + min(index, longer) for index in range(count + 1)]
@@ -91,14 +97,18 @@ class Tally:
         self._outputs: list[Any] = []
         self._tail: tuple[str, ...] | None = None
         self._reference = 0.0
+        self._returned_early = False
+        self._decisions: dict[Line, list[Any]] = {}
 
-    def watcher(self) -> Denominators | None:
-        return Denominators(self._sites) if self._sites else None
+    def watcher(self, *, notes_path: bool = False) -> Denominators | None:
+        needed = self._sites or self.cut.branches or notes_path
+        return Denominators(self._sites, self.cut.branches, notes_path=notes_path) if needed else None
 
     def add(
         self, loss: Tensor, outputs: Any, rows: int, watcher: Denominators | None, repeats: int = 1
     ) -> None:
         counts = watcher.counts if watcher is not None else {}
+        self._returned_early = isinstance(self._lead, Count) and self._lead.site not in counts
         if marks.simulated():
             counted = dict.fromkeys(self._sites, float(rows))
             marks.note("sync" if self._sites else "host", 0)
@@ -108,14 +118,19 @@ class Tally:
         self._losses += [loss.detach()] * repeats
         self._outputs += [outputs, *(trees.map_tensors(Tensor.clone, outputs) for _ in range(repeats - 1))]
         if not marks.simulated() and not self.cut.inexact:
-            self._check(loss)
+            self._check(loss, watcher.decisions if watcher is not None else {})
 
-    def _check(self, loss: Tensor) -> None:
+    def _check(self, loss: Tensor, decisions: dict[Line, list[Any]]) -> None:
+        if (path := unjoinable(self._outputs[0], self._outputs[-1], self.cut.outputs)) is not None:
+            raise PlanViolation(_STRATEGY, f"{trees.describe(path, 'outputs')} differs from piece to piece")
         if self.is_empty():
-            explained = self.cut.has_constant or len(self.cut.divisors) > 1
-            if not explained and loss.item() != 0 and not math.isnan(loss.item()):
+            if loss.item() != 0 and math.isfinite(loss.item()):
                 raise PlanViolation(_STRATEGY, "a piece with nothing to count still has a loss")
             return
+        for (code, number), taken in decisions.items():
+            if self._decisions.setdefault((code, number), taken) != taken:
+                where = f"{PurePath(code.co_filename).name}:{number}"
+                raise PlanViolation(_STRATEGY, f"the pieces go different ways at {where}")
         tail = internals.scalar_tail(loss)
         if self._tail not in (None, tail):
             raise PlanViolation(_STRATEGY, "the loss has other terms in some pieces than in the rest")
@@ -127,7 +142,9 @@ class Tally:
 
     def is_empty(self) -> bool:
         """Whether the latest piece has nothing to count, so that its mean is 0/0."""
-        return isinstance(self._lead, Count) and self._counted[-1][self._lead.site] == 0
+        if not isinstance(self._lead, Count) or self._counted[-1][self._lead.site]:
+            return False
+        return self._returned_early or not self._lead.denominator(0)
 
     def total(self) -> float:
         return sum(_counted(self._lead, counted) for counted in self._counted)
@@ -156,7 +173,7 @@ class Tally:
 
     def check_weights(self) -> None:
         """One weight per piece is right only if every term of the loss agrees on it."""
-        if self.cut.inexact or not self.total():
+        if self.cut.inexact:
             return
         lead = self._shares(self._lead)
         agree = all(
@@ -170,43 +187,16 @@ class Tally:
             return [1.0] * len(self._counted)
         counts = [_counted(divisor, counted) for counted in self._counted]
         total = total or sum(counts)
-        if not total:
-            return [0.0] * (len(counts) - 1) + [1.0]
-        if not isinstance(divisor, Count):
-            return [count / total for count in counts]
-        return [divisor.denominator(count) / divisor.denominator(total) if count else 0.0 for count in counts]
+        if isinstance(divisor, Count):
+            counts, total = [divisor.denominator(count) for count in counts], divisor.denominator(total)
+        return [count / total for count in counts] if total else [0.0] * (len(counts) - 1) + [1.0]
 
     def loss(self, total: float) -> Tensor:
-        return _weighted(self._losses, self._shares(self._lead, total))
+        return weighted(self._losses, self._shares(self._lead, total))
 
     def outputs(self) -> Any:
-        pieces = [trees.leaves(outputs) for outputs in self._outputs]
-
-        def join(path: trees.Path, first: Any) -> Any:
-            values, rule = [piece.get(path) for piece in pieces], self.cut.outputs.get(path)
-            if rule is None or any(value is None for value in values):
-                return None if not isinstance(first, Tensor) and trees.tensors_in(first) else first
-            return (
-                _concatenated(values, rule)
-                if isinstance(rule, int)
-                else _weighted(values, self._shares(rule))
-            )
-
-        return trees.map_leaves(join, self._outputs[0])
+        return joined(self._outputs, self.cut.outputs, self._shares)
 
 
 def _counted(divisor: Divisor, counted: dict[Any, float]) -> float:
     return counted[divisor.site if isinstance(divisor, Count) else "rows"]
-
-
-def _weighted(values: Sequence[Any], shares: Sequence[float]) -> Any:
-    terms = [
-        value if share == 1 else value * share for value, share in zip(values, shares, strict=True) if share
-    ]
-    return sum(terms[1:], terms[0]) if terms else torch.zeros_like(torch.as_tensor(values[0]))
-
-
-def _concatenated(values: list[Any], axis: int) -> Any:
-    if len({value.shape[:axis] + value.shape[axis + 1 :] for value in values}) > 1:
-        return values  # a custom splitter padded each piece to its own length
-    return torch.cat(values, axis)

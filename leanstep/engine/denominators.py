@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from leanstep.engine import internals
 
+Line = tuple[Any, int]
 Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
 
 LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
@@ -22,6 +23,19 @@ _MEANS = {torch.mean, Tensor.mean, F.binary_cross_entropy, F.binary_cross_entrop
 _REDUCTIONS = frozenset(
     {*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))}
 )
+# Calls that can carry one row's values to another.
+_MIXING_NAMES = (
+    "flip roll randperm cumsum sort argsort topk softmax log_softmax logsumexp mean sum var std var_mean "
+    "std_mean max min amax amin median norm normalize batch_norm matmul __matmul__ mm einsum cdist "
+    "index_select gather __getitem__ bincount unique tolist numpy item register_hook"
+)
+_MIXING = frozenset(
+    getattr(home, name)
+    for home in (torch, Tensor, F)
+    for name in _MIXING_NAMES.split()
+    if hasattr(home, name)
+)
+DECISIONS = frozenset({Tensor.__bool__, Tensor.item})
 _PLUMBING = (
     "torch.",
     "leanstep.engine.",
@@ -69,8 +83,13 @@ def label_count(target: Tensor, weight: Tensor | None, ignore_index: int) -> Ten
 class Denominators(TorchFunctionMode):
     """Numbers each reduction by where it is called from, and keeps the counts made at `sites`."""
 
-    def __init__(self, sites: Collection[Site] | None) -> None:
+    def __init__(
+        self, sites: Collection[Site] | None, branches: Collection[Line] = (), *, notes_path: bool = False
+    ) -> None:
         super().__init__()
+        self.branches = branches  # where Python decides on a statistic of the batch
+        self.decisions: dict[Line, list[Any]] = {}
+        self.path: set[tuple[Any, Line]] | None = set() if notes_path else None  # calls that could mix rows
         self.sites = sites  # None keeps the count of every reduction to a scalar
         self.counts: dict[Site, Tensor | int] = {}
         self.current: Site | None = None
@@ -80,9 +99,15 @@ class Denominators(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if self.path is not None and func in _MIXING:
+            self.path.add((func, caller_line()))
+        if self.branches and func in DECISIONS and (line := caller_line()) in self.branches:
+            decision = func(*args)
+            self.decisions.setdefault(line, []).append(decision)
+            return decision
         if func not in _REDUCTIONS:
             return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs, caller = kwargs or {}, _caller()
+        kwargs, caller = kwargs or {}, caller_line()
         self.current = self.latest = site = (*caller, self._visits[caller] + 1)
         result = func(*args, **kwargs)
         self.current = None
@@ -109,14 +134,16 @@ def unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:
     """For a block that reduces nothing to a scalar. Watching costs microseconds on each call into torch."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with internals.function_mode_lifted(Denominators):
+        with internals.function_mode_lifted(
+            lambda mode: isinstance(mode, Denominators) and mode.path is None
+        ):
             return forward(*args, **kwargs)
 
     return run
 
 
-def _caller() -> tuple[Any, int]:
-    frame: FrameType | None = sys._getframe(2)
+def caller_line() -> Line:
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         module = frame.f_globals.get("__name__") or ""
         if module == "leanstep.engine.step":

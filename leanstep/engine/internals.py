@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -21,8 +21,13 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def backward_id() -> int:
+    """Of the innermost backward pass that is running; -1 if none is."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
 
 
 def by_kind(tensors: Tensors) -> list[list[torch.Tensor]]:
@@ -127,9 +132,24 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def count_forward_hooks(modules: Iterable[torch.nn.Module]) -> int:
+    """The user's own: sharding and our recorder add theirs later."""
+    hooked = (m for m in modules if m._forward_hooks or m._forward_pre_hooks)
+    packages = (getattr(hook, "__module__", None) or "" for m in hooked for hook in forward_hooks(m))
+    return sum(not package.startswith(("torch.", "leanstep.", "functools")) for package in packages)
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The live table: what is written here is what the module computes with."""
     return module._parameters
+
+
+def own_children(module: torch.nn.Module) -> Iterable[Any]:
+    return module._modules.values()
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def allocator_settings() -> str:
@@ -206,9 +226,9 @@ def cpu_allocations() -> Iterator[list[int]]:
 
 
 @contextmanager
-def function_mode_lifted(kind: type) -> Iterator[None]:
-    """Without the innermost function mode, if it is of this kind."""
-    if not isinstance(torch.overrides._get_current_function_mode(), kind):
+def function_mode_lifted(is_unneeded: Callable[[Any], bool]) -> Iterator[None]:
+    """Without the innermost function mode, if it is not needed."""
+    if not is_unneeded(torch.overrides._get_current_function_mode()):
         yield
         return
     with torch.overrides._pop_mode_temporarily():
@@ -222,5 +242,5 @@ def saved_tensors_are_hooked() -> bool:
 def compiled_by_user(module: torch.nn.Module) -> dict[str, Any]:
     """The attributes that would undo `torch.compile(module)` or `module.compile()`; empty if neither ran."""
     if "_orig_mod" in module._modules:
-        return {"forward": module._modules["_orig_mod"].__call__}
+        return {"forward": module.get_submodule("_orig_mod").__call__}
     return {"_compiled_call_impl": None} if module._compiled_call_impl is not None else {}

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,13 +26,13 @@ _PROBE_SHAPE, _PROBE_SLICE_ROWS, _PROBE_STEPS, _PROBE_TENSORS = (96, 64), 40, 6,
 class Partial:
     """Steps a twin of the optimizer, which sees only the tensors that it is handed."""
 
-    def __init__(self, optimizer: Optimizer, fused: bool = False) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._twin = internals.without_hooks(optimizer)
         self._step = internals.bare_step(optimizer)
-        self._flags = {"fused": True, "foreach": False} if fused else {}
 
-    def step(self, group: Group, states: Mapping[torch.Tensor, State]) -> None:
-        self._twin.param_groups = [{**group, **self._flags, "params": list(states)}]
+    def step(self, group: Group, states: Mapping[torch.Tensor, State], *, fused: bool = False) -> None:
+        flags = {"fused": True, "foreach": False} if fused else {}
+        self._twin.param_groups = [{**group, **flags, "params": list(states)}]
         self._twin.state = defaultdict(dict, states)
         marks.note("host", _CALL_SECONDS)
         try:
@@ -41,6 +41,17 @@ class Partial:
                 state.update(self._twin.state[tensor])  # some optimizers replace the whole entry
         finally:
             self._twin.param_groups, self._twin.state = [], defaultdict(dict)
+
+
+def lines_up(parameter: torch.Tensor, state: State) -> bool:
+    """A fused kernel walks raw memory, so the weight, its gradient and its state must be laid out alike."""
+    others = [t for t in (parameter.grad, *state.values()) if isinstance(t, torch.Tensor) and t.dim()]
+    if any(tensor.is_sparse for tensor in others):
+        return False
+    if parameter.is_contiguous():
+        return all(tensor.is_contiguous() for tensor in others)
+    span = 1 + sum((size - 1) * step for size, step in zip(parameter.shape, parameter.stride(), strict=True))
+    return span == parameter.numel() and all(tensor.stride() == parameter.stride() for tensor in others)
 
 
 def per_element(value: Any, parameter: torch.Tensor) -> bool:
@@ -58,23 +69,48 @@ class OptimizerTraits:
     single_temporaries: int = 2  # temporaries as large as one parameter
 
 
+_known: weakref.WeakKeyDictionary[Optimizer, dict[Any, OptimizerTraits]] = weakref.WeakKeyDictionary()
+
+
 def optimizer_traits(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     """Try the optimizer's class and settings on small tensors, whole and in slices."""
     name = type(optimizer).__name__
     if internals.step_is_patched(optimizer):
         return OptimizerTraits(f"{name}.step has been replaced on this object")
+    if table := _table_of_parameters(optimizer):
+        return OptimizerTraits(
+            f"{name} looks parameters up in its `{table}`, where a slice would not be found"
+        )
+    # Groups differ in their numbers, but rarely in which terms of the update they switch on.
+    kinds = {
+        repr(
+            [bool(value) for key, value in group.items() if key not in ("params", "lr", "initial_lr")]
+        ): group
+        for group in optimizer.param_groups
+    }
+    known = _known.setdefault(optimizer, {})
     random_state = RandomState(global_generators(device))
     try:
-        # Groups differ in their numbers, but rarely in which terms of the update they switch on.
-        kinds = {repr([bool(v) for k, v in g.items() if k != "params"]): g for g in optimizer.param_groups}
-        found = [_probe(optimizer, group, device) for group in kinds.values()]
+        for kind, group in kinds.items():
+            if (kind, device) not in known:
+                known[kind, device] = _probe(optimizer, group, device)
     except Exception as error:
         return OptimizerTraits(f"{name} failed on a trial slice ({type(error).__name__}: {error})")
     finally:
         random_state.restore()
-    return max(
-        found, key=lambda t: (bool(t.unsliceable), not t.fusable, t.shared_temporaries, t.state_copies)
-    )
+    found = [known[kind, device] for kind in kinds]
+    worst = max(found, key=lambda t: (bool(t.unsliceable), t.shared_temporaries, t.state_copies))
+    return replace(worst, fusable=not worst.unsliceable and _fusable(optimizer))
+
+
+def _table_of_parameters(optimizer: Optimizer) -> str:
+    own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    for holder in (vars(optimizer), *optimizer.param_groups):
+        for name, table in holder.items():
+            keys = table if isinstance(table, dict | set | frozenset | list | tuple) else ()
+            if name not in ("state", "params") and any((k if type(k) is int else id(k)) in own for k in keys):
+                return name
+    return ""
 
 
 def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> OptimizerTraits:
@@ -98,22 +134,25 @@ def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> Optimize
                 partial.step(sliced.param_groups[0], {part: state})
         if step < _PROBE_STEPS - 1:
             internals.bare_step(whole)(whole)
-    with _PeakBytes() as temporaries:
+    with _Trial() as temporaries:
         internals.bare_step(whole)(whole)
     with torch.no_grad():
         moved = sum((w - s).norm() for w, s in zip(weights, start, strict=True))
         difference = float(sum((w - p).norm() for w, p in zip(weights, pieces, strict=True)) / moved)
-    state = [v for v in whole.state.get(weights[0], {}).values() if isinstance(v, torch.Tensor)]
+    kept = [v for v in whole.state.get(weights[0], {}).values() if isinstance(v, torch.Tensor)]
     reason = ""
-    if not difference < 1e-4 or any(v.numel() > 1 and not per_element(v, weights[0]) for v in state):
+    if (
+        temporaries.reduces
+        or not difference < 1e-4
+        or any(v.numel() > 1 and not per_element(v, weights[0]) for v in kept)
+    ):
         reason = f"{name} is not element-wise: a slice's update depends on the rest"
     elif _plain_settings(whole) != settings:
         reason = f"{name} keeps a running value outside its per-parameter state"
     shared, single = divmod(temporaries.peak // start[0].nbytes, _PROBE_TENSORS)
-    fusable = not reason and _fusable(optimizer)
-    copies = sum(v.nbytes for v in state if v.numel() > 1) / start[0].nbytes
+    copies = sum(v.nbytes for v in kept if v.numel() > 1) / start[0].nbytes
     return OptimizerTraits(
-        reason, fusable, difference if math.isfinite(difference) else 0.0, copies, shared, single
+        reason, False, difference if math.isfinite(difference) else 0.0, copies, shared, single
     )
 
 
@@ -153,14 +192,18 @@ def _fusable(optimizer: Optimizer) -> bool:
     )
 
 
-class _PeakBytes(internals.TorchDispatchMode):
+class _Trial(internals.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.peak = 0
+        self.reduces = False  # as a clip by norm does, even on steps where it changes nothing
         self._alive: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        reduced = result[0] if isinstance(result, list | tuple) and result else result
+        if isinstance(reduced, torch.Tensor) and not op.is_view and args and "new_" not in op.__name__:
+            self.reduces |= any(t.numel() > reduced.numel() for t in trees.tensors_in(args[0])[:1])
         old = {id(t.untyped_storage()) for t in trees.tensors_in((args, kwargs))}
         self._alive.update(s for t in trees.tensors_in(result) if id(s := t.untyped_storage()) not in old)
         self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))

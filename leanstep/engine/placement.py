@@ -22,7 +22,10 @@ def arrange(step: Step) -> None:
     offloaded = step.update.state_on_host | step.weights_on_host
     for parameter in offloaded & states.keys():
         state = states[parameter]
-        state.update({k: device.to_host(v) for k, v in state.items() if _is_bulky(v)})
+        keys = [key for key, value in state.items() if _is_bulky(value)]
+        kept = 0 if parameter in step.weights_on_host else step.update.state_kept.get(parameter, 0)
+        state.update({key: device.to_host(state[key]) for key in keys[kept:]})
+        state.update({key: state[key].to(device.where) for key in keys[:kept]})
     if marks.simulated():
         return
     if device.is_real_cuda:

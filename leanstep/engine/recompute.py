@@ -48,6 +48,8 @@ class Recomputation:
     def add(self, block: Block, effects: Effects) -> None:
         rewinders: list[Rewinder] = []
         self.step.recomputed |= block.modules()
+        inner = [module for module in block.modules() if module is not block.module]
+        self.step.assume(self.strategy, "the forward hooks", lambda: internals.count_forward_hooks(inner))
 
         def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
@@ -175,7 +177,7 @@ class _Call:
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             args, kwargs = self._remade_arguments()
             stack.enter_context(self._moment.revisited(again=not self.step.own_backward))
-            stack.enter_context(saved_tensors_hooks(fill, _never))
+            stack.enter_context(saved_tensors_hooks(fill, self._never))
             if self._memo is not None:
                 stack.enter_context(self._memo.replaying())
             self._forward(*args, **kwargs)
@@ -195,6 +197,9 @@ class _Call:
             lambda _, leaf: made(leaf) if isinstance(leaf, _Input) else leaf, self._arguments
         )
 
+    def _never(self, _: Any) -> Tensor:
+        raise self._violation("let a tensor of its second run escape")
+
     def _violation(self, what: str) -> PlanViolation:
         return PlanViolation(self._owner.strategy, f"{self._block.name or 'the model'} {what}")
 
@@ -207,10 +212,6 @@ def _unpack(slot: _Slot) -> Tensor:
     if not slot.call.step.own_backward:
         slot.tensor = None  # a gradient taken inside the loss keeps the graph, and the slot with it
     return tensor
-
-
-def _never(_: Any) -> Tensor:
-    raise AssertionError("the graph of a recomputation is thrown away")
 
 
 def _shape(tensor: Tensor) -> torch.Size:

@@ -25,19 +25,12 @@ class Effects:
     attributes: frozenset[str] = frozenset()  # rebound or appended to
     inputs: bool = False  # an argument is changed in place, during the call or after it
     generators: tuple[Any, ...] = field(default=(), compare=False)  # drawn from, but held by no module
-
-    def __or__(self, other: "Effects") -> "Effects":
-        return Effects(
-            self.written | other.written,
-            self.attributes | other.attributes,
-            self.inputs or other.inputs,
-            tuple(dict.fromkeys(self.generators + other.generators)),
-        )
+    tensors: tuple[Tensor, ...] = field(default=(), compare=False)  # changed, though they are no buffers
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies, in one kernel for each run of tensors of one type."""
-    copies = [torch.empty_like(tensor) for tensor in tensors]
+    copies = [torch.empty_like(tensor, requires_grad=False) for tensor in tensors]
     twins = dict(zip(tensors, copies, strict=True))
     with torch.no_grad():
         for group in internals.by_kind(tensors):
@@ -51,14 +44,41 @@ class Rewinder:
     def __init__(
         self, modules: Iterable[tuple[str, nn.Module]], effects: Effects, device: torch.device
     ) -> None:
-        self.modules, self.effects = list(modules), effects
+        self.modules, self.effects, self._device = list(modules), effects, device
+        self.refresh()
+
+    def refresh(self) -> None:
         held = Attributes(self.modules)
-        self.generators = [*global_generators(device), *held.generators, *effects.generators]
+        self.generators = [*global_generators(self._device), *held.generators, *self.effects.generators]
         self.copied, self.watched = self.sort(held)
+        tables = [internals.own_buffers(module) for _, module in self.modules]
+        self._buffers = [(table, name, buffer) for table in tables for name, buffer in table.items()]
+        self._layout: list[Any] = []
+        self._copies: list[Tensor] | None = None
+        self._batches: list[tuple[list[Tensor], list[Tensor]]] = []
+
+    def is_stale(self) -> bool:
+        """A buffer has been replaced, as `model.to(...)` does."""
+        return not self.effects.attributes and any(t.get(name) is not old for t, name, old in self._buffers)
+
+    def copy_again(self) -> list[Tensor]:
+        """Allocating a copy of each buffer would delay the start of every step."""
+        if self._copies is None or self._layout != [tensor.shape for tensor in self.copied]:
+            self._layout = [tensor.shape for tensor in self.copied]
+            self._copies = copies_of(self.copied)
+            self._batches = list(
+                zip(internals.by_kind(self._copies), internals.by_kind(self.copied), strict=True)
+            )
+        else:
+            with torch.no_grad():
+                for copies, tensors in self._batches:
+                    internals.copy_all(copies, tensors)
+        return self._copies
 
     def sort(self, held: Attributes) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors to copy, and the ones that are only checked for changes."""
-        copied, watched = [], []
+        copied: list[Tensor] = list(self.effects.tensors)
+        watched: list[Tensor] = []
         for tensor, name in held.tensors.items():
             if tensor.is_inference() or 0 in (tensor.stride() if tensor.layout == torch.strided else ()):
                 continue  # it cannot be written to
@@ -68,18 +88,33 @@ class Rewinder:
         return copied, watched
 
 
+def _switches(modules: list[tuple[str, nn.Module]]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    return [(vars(module), vars(module).copy()) for _, module in modules]
+
+
+def _set_switches(switches: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for attributes, values in switches:
+        attributes.update(values)
+
+
 class Moment:
     """The state of a rewinder's modules, and of the objects in `arguments`, right now."""
 
-    def __init__(self, rewinder: Rewinder, arguments: Sequence[Any] = ()) -> None:
+    def __init__(self, rewinder: Rewinder, arguments: Sequence[Any] = (), *, only: bool = False) -> None:
+        """`only` promises that no earlier moment is still needed, so that its memory can be used again."""
+        if rewinder.is_stale():
+            rewinder.refresh()
         self._rewinder, self._arguments = rewinder, arguments
         self._attributes = self._capture()
         self._generators, self._tensors, watched = rewinder.generators, rewinder.copied, rewinder.watched
         if self._attributes is not None:
             self._tensors, watched = rewinder.sort(self._attributes)
             self._generators = self._generators + self._attributes.generators
+        # Cheap enough for every call, and a switch that the loss sets between two calls must replay.
+        self._switches = [] if only else _switches(rewinder.modules)
         self._random = RandomState(self._generators)
-        self._values = copies_of(self._tensors)
+        reuses = only and self._attributes is None
+        self._values = rewinder.copy_again() if reuses else copies_of(self._tensors)
         self._versions = [(tensor, internals.version(tensor)) for tensor in watched]
 
     def _capture(self) -> Attributes | None:
@@ -88,7 +123,8 @@ class Moment:
 
     def is_intact(self) -> bool:
         """False if a tensor that was not copied has changed."""
-        return all(internals.version(tensor) == version for tensor, version in self._versions)
+        unchanged = all(internals.version(tensor) == version for tensor, version in self._versions)
+        return unchanged and not self._rewinder.is_stale()
 
     def restore(self) -> None:
         self._rewind_python()
@@ -107,6 +143,8 @@ class Moment:
         attributes, random = self._capture(), RandomState(self._generators)
         present = [tensor.data for tensor in self._tensors]
         past = copies_of(self._values) if again else self._values
+        switches = _switches(self._rewinder.modules)
+        _set_switches(self._switches)
         self._rewind_python()
         for tensor, value in zip(self._tensors, past, strict=True):
             tensor.data = value
@@ -116,5 +154,6 @@ class Moment:
             for tensor, value in zip(self._tensors, present, strict=True):
                 tensor.data = value
             random.restore()
+            _set_switches(switches)
             if attributes is not None:
                 attributes.restore()

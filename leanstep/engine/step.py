@@ -47,6 +47,8 @@ class Step:
         self.wrappers: dict[Block, list[Wrapper]] = {}
         self.cut: Cut | None = None
         self.piece_count: Callable[[Any], int] = lambda batch: 1
+        self.checks_path = False
+        self.traced_calls: set[Any] = set()
         self.scaler: LossScaler | None = None
         self.update = UpdateSettings(default_slice_bytes(self.parameters))
         self.updated_early: set[Tensor] = set()  # as soon as their gradient is complete
@@ -65,6 +67,13 @@ class Step:
         self.own_backward = False  # as opposed to one that loss_fn started
         self._loss_tail: tuple[str, ...] | None = None
         self._counted = 1.0
+        self._has_run = False
+        self._assumptions: list[tuple[str, str, Callable[[], Any], Any]] = []
+        self.backward_id = -1
+
+    def assume(self, strategy: str, what: str, observe: Callable[[], Any]) -> None:
+        """Have each step check that something is still as it was when the plan was made."""
+        self._assumptions.append((strategy, what, observe, observe()))
 
     def wrap(self, block: Block, wrapper: Wrapper) -> None:
         self.wrappers.setdefault(block, []).append(wrapper)
@@ -73,8 +82,20 @@ class Step:
     def _forwards(self) -> Patches:
         return uncompiled(self.workload.model, wrapped_forwards(self.wrappers))
 
+    @cached_property
+    def placement(self) -> Any:
+        """Equal for two steps that want every tensor in the same place."""
+        on_host = (
+            frozenset(map(id, tensors)) for tensors in (self.weights_on_host, self.update.state_on_host)
+        )
+        kept = {id(parameter): count for parameter, count in self.update.state_kept.items()}
+        return *on_host, kept, self.update.fused, self.expandable_segments, type(self.ranks)
+
     def run(self, batch: Any) -> StepResult:
         marks.note("step")
+        for strategy, what, observe, planned in self._assumptions if not marks.simulated() else ():
+            if observe() != planned:
+                raise PlanViolation(strategy, f"{what} have changed")
         self._clear_gradients()
         self.updater = updater = self.make_updater(
             self.workload.optimizer, self.device, self.update, self.traits
@@ -117,9 +138,14 @@ class Step:
             last = index == schedule[-1][0]
             marks.note("repeat", repeats)
             with self.ranks.piece(last=last), _entered(self.around_piece):
-                piece, watcher = cut.piece(batch, parts[index]), tally.watcher()
+                piece, watcher = (
+                    cut.piece(batch, parts[index]),
+                    tally.watcher(notes_path=self.checks_path and not index),
+                )
                 loss, outputs = self.forward(piece, watcher)
                 tally.add(loss, outputs, cut.rows(piece), watcher, repeats)
+                if watcher is not None and watcher.path is not None:
+                    self._check_path(watcher.path)
                 if last:
                     self._check(tally, train)
                     self._counted = self.ranks.total(tally.total())
@@ -136,6 +162,14 @@ class Step:
         if self.updated_early or self.ranks.count > 1:
             return [(0, 1), (1, pieces - 2), (pieces - 1, 1)]
         return [(0, 1), (1, pieces - 1)]
+
+    def _check_path(self, path: set[Any]) -> None:
+        """The first batch is the one that was traced. Later ones must not reach code that it did not."""
+        if self._has_run and not path <= self.traced_calls:
+            raise PlanViolation("gradient_accumulation", "the step runs code that has not been traced")
+        if not marks.simulated():
+            self.traced_calls |= path
+            self._has_run = True
 
     def _check(self, tally: Tally, train: bool) -> None:
         tally.check_weights()
@@ -164,6 +198,8 @@ class Step:
             )
         marks.note("phase", "backward")
         self.own_backward, self.final_backward = True, last
+        if last and self.updated_early and loss.requires_grad:
+            loss.register_hook(lambda _: setattr(self, "backward_id", internals.backward_id()))
         try:
             self.ranks.backward(loss, weight * (self.scaler.scale if self.scaler else 1), last=last)
         finally:

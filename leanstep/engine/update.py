@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from leanstep import marks
 from leanstep.engine import internals
 from leanstep.engine.device import Device, InFlight, Token, shaped_like, size_of
 from leanstep.engine.faults import is_out_of_memory
-from leanstep.engine.optimizers import OptimizerTraits, Partial, State, per_element
+from leanstep.engine.optimizers import Group, OptimizerTraits, Partial, State, lines_up, per_element
 from leanstep.errors import UpdateInterruptedError
 from leanstep.units import KIB, MIB
 
@@ -34,6 +35,8 @@ class UpdateSettings:
     in_parts: bool = False  # False: call the user's `optimizer.step()` and nothing else
     fused: bool = False
     state_on_host: set[Tensor] = field(default_factory=set)
+    # Of those, the ones that keep their first few state tensors on the device all the same.
+    state_kept: dict[Tensor, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -58,13 +61,20 @@ class Updater:
         self.optimizer, self.device, self.settings, self.traits = optimizer, device, settings, traits
         self.started = False  # some weight has changed
         self.in_flight = InFlight(device)
-        self._groups = {p: group for group in optimizer.param_groups for p in group["params"]}
-        self._partial = Partial(optimizer, settings.fused)
         self._slice_bytes = settings.slice_bytes
         self._bucket: list[Tensor] = []
         self._bucket_bytes = 0
         self._staging: dict[tuple[int, str], Tensor] = {}
         self._turn = 0
+
+    # Made when first used, which is after the forward pass has been queued.
+    @cached_property
+    def _groups(self) -> dict[Tensor, Group]:
+        return {p: group for group in self.optimizer.param_groups for p in group["params"]}
+
+    @cached_property
+    def _partial(self) -> Partial:
+        return Partial(self.optimizer)
 
     @property
     def backlog_bytes(self) -> int:
@@ -134,12 +144,14 @@ class Updater:
 
     def _flush(self) -> None:
         # Fused SGD cannot mix parameters that have momentum with ones that have none yet.
-        calls: dict[tuple[int, bool], list[Tensor]] = {}
+        calls: dict[tuple[int, bool, bool], list[Tensor]] = {}
         for p in self._bucket:
-            calls.setdefault((id(self._groups[p]), not self.optimizer.state.get(p)), []).append(p)
+            state = self.optimizer.state.get(p, {})
+            fused = self.settings.fused and lines_up(p, state)
+            calls.setdefault((id(self._groups[p]), not state, fused), []).append(p)
         self._bucket, self._bucket_bytes = [], 0
-        for parameters in calls.values():
-            if self._survives(self._step_together, parameters):
+        for (_, _, fused), parameters in calls.items():
+            if self._survives(self._step_together, parameters, fused):
                 for parameter in parameters:
                     parameter.grad = None
                 continue
@@ -147,20 +159,18 @@ class Updater:
                 assert parameter.grad is not None
                 self._step_in_slices(_Job(parameter, parameter.grad))
 
-    def _step_together(self, parameters: list[Tensor]) -> None:
+    def _step_together(self, parameters: list[Tensor], fused: bool) -> None:
         def step() -> None:
-            if not self.settings.fused:
+            if not fused:
                 self._secure(parameters)
             states = {p: self.optimizer.state[p] for p in parameters}
-            self._partial.step(self._groups[parameters[0]], states)
+            self._partial.step(self._groups[parameters[0]], states, fused=fused)
 
         self._atomically(step, parameters)
 
     def _step_in_slices(self, job: _Job) -> None:
         parameter = job.parameter
-        axis = max(
-            range(parameter.dim()), key=lambda d: (parameter.size(d) > 1, parameter.stride(d)), default=0
-        )
+        axis = _outermost(parameter)
         while job.next_row < _length(parameter, axis):
             if marks.simulated():
                 self._skip_alike(job, axis)
@@ -206,12 +216,14 @@ class Updater:
         downloads = [key for key in homes if operands[key] is not homes[key] and key != _GRADIENT]
         weight = operands[_WEIGHT]
         weight.grad = operands[_GRADIENT]
+        vars(weight).update(vars(parameter))  # an optimizer may read a mark such as `lr_scale`
         state = scalars | {key: operands[key] for key in old if key in homes}
+        fused = self.settings.fused and lines_up(weight, state)
 
         def compute() -> None:
-            if not self.settings.fused:
+            if not fused:
                 self._secure([weight])
-            self._partial.step(self._groups[parameter], {weight: state})
+            self._partial.step(self._groups[parameter], {weight: state}, fused=fused)
 
         def download() -> None:
             for key in downloads:
@@ -222,7 +234,7 @@ class Updater:
             self._atomically(compute, [], watched)
         else:
             # What a lane allocates stays in its own pool, so only kernels that allocate nothing run there.
-            on_lane = self.settings.fused and bool(old)
+            on_lane = fused and bool(old)
             ready = device.signal()
             with device.lane(f"update{lane}"):
                 for key in uploads:
@@ -246,7 +258,7 @@ class Updater:
                     homes[key].copy_(value)
             elif per_element(value, weight):
                 if key not in job.new_state:
-                    job.new_state[key] = self._new_home(parameter, value.dtype)
+                    job.new_state[key] = self._new_home(job, value.dtype)
                 part(job.new_state[key]).copy_(value)
             else:
                 job.new_state[key] = value
@@ -273,8 +285,11 @@ class Updater:
             operands[key] = shaped_like(buffer, homes[key])
         return operands, uploads
 
-    def _new_home(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
-        if parameter not in self.settings.state_on_host and not self.device.on_host(parameter):
+    def _new_home(self, job: _Job, dtype: torch.dtype) -> Tensor:
+        parameter, settings = job.parameter, self.settings
+        earlier = sum(per_element(value, parameter) for value in job.new_state.values())
+        stays = parameter not in settings.state_on_host or earlier < settings.state_kept.get(parameter, 0)
+        if stays and not self.device.on_host(parameter):
             try:
                 return marks.label(torch.empty_like(parameter, dtype=dtype), "optimizer_state")
             except torch.OutOfMemoryError:
@@ -327,6 +342,12 @@ class Updater:
                 raise
         self.release()
         return False
+
+
+def _outermost(parameter: Tensor) -> int:
+    """The axis along which slices are runs of memory, whatever the layout."""
+    axes = [axis for axis, size in enumerate(parameter.shape) if size > 1]
+    return max(axes, key=lambda axis: parameter.stride(axis), default=0)
 
 
 def _length(parameter: Tensor, axis: int) -> int:

@@ -75,7 +75,7 @@ def _norm(parts: dict[str, Tensor]) -> float:
 
 def recording(step: Step, imprint: Imprint | None = None) -> None:
     """Make the step note its gradients where it would have updated the weights."""
-    names = {parameter: name for name, parameter in step.workload.model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in step.workload.model.named_parameters()}
 
     class Recorder(Updater):
         def take(
@@ -83,7 +83,7 @@ def recording(step: Step, imprint: Imprint | None = None) -> None:
         ) -> None:
             gradient = parameter.grad if gradient is None else gradient
             if gradient is not None and imprint is not None:
-                name = names.setdefault(parameter, f"parameter {len(names)}")  # type: ignore[call-overload]
+                name = names.setdefault(parameter, f"parameter {len(names)}")
                 imprint.gradients[name] = imprint.gradients.get(name, 0) + _fold(gradient)
             parameter.grad = None
 
@@ -98,13 +98,13 @@ def recording(step: Step, imprint: Imprint | None = None) -> None:
         step.scaler = LossScaler(scale=256.0)
 
 
-def imprint_of(step: Step, batch: Any, *, random: bool, passes: int) -> Imprint:
+def imprint_of(step: Step, batch: Any, *, random: bool, passes: int, changed: tuple[Tensor, ...]) -> Imprint:
     """Nothing is changed: no weight, no buffer and no random state."""
     imprint = Imprint()
     recording(step, imprint)
     with (
         torch.compiler.set_stance("force_eager"),
-        untouched(step.workload, step.device.where, move=False),
+        untouched(step.workload, step.device.where, move=False, also=changed),
         _full_precision(),
     ):
         with nullcontext() if random else _NoDraws():
@@ -119,7 +119,7 @@ def imprint_of(step: Step, batch: Any, *, random: bool, passes: int) -> Imprint:
 @contextmanager
 def _full_precision() -> Iterator[None]:
     """TF32 rounds more coarsely than the differences that are looked for."""
-    switches = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
+    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
     before = [switch.fp32_precision for switch in switches]
     for switch in switches:
         switch.fp32_precision = "ieee"

@@ -89,6 +89,9 @@ class Search:
             return start
         start = self._lower(start, self._first_steps(start))
         best = self._tune(start)
+        for name in self._named("switch"):  # one that looked no faster may spare all the dials
+            if name not in start and self.fits(trial := start.using(name, self._ladders[name][0][0])):
+                best = self._better(best, trial)
         for name in self._named("pivot"):
             best = self._turn_pivot(name, start, best)
         if not self.fits(best):

@@ -77,14 +77,18 @@ class RealStage(Stage):
 
 
 @contextmanager
-def untouched(workload: Workload, where: torch.device, *, move: bool = True) -> Iterator[None]:
+def untouched(
+    workload: Workload, where: torch.device, *, move: bool = True, also: tuple[Tensor, ...] = ()
+) -> Iterator[None]:
     """Buffers, attributes, random state and gradients are afterwards as they were."""
     parameters = workload.parameters()
     gradients = [parameter.grad for parameter in parameters]
     if move:
         move_model(workload.model, parameters, where)
     modules, others = workload.surroundings()
-    everything = Effects(frozenset(Attributes(modules, others).tensors.values()), frozenset({"any"}))
+    everything = Effects(
+        frozenset(Attributes(modules, others).tensors.values()), frozenset({"any"}), tensors=also
+    )
     moment = Moment(Rewinder(modules, everything, where), others)
     try:
         yield

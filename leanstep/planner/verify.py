@@ -53,8 +53,8 @@ def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> 
     try:
         for check in _checks(planner, decision, batch, device):
             try:
-                if (result := check.run()) is not None:
-                    return result
+                if (found := check.run()) is not None:
+                    return found
                 obstacle = "the plain step's gradients on the sample are zero or not finite"
             except _ReferenceFailed as failure:
                 obstacle = str(failure)
@@ -79,10 +79,12 @@ def _checks(planner: Planner, decision: Decision, batch: Any, device: Device) ->
     """Samples to try: first those whose plain step fits the device, then one for the host."""
     predictor, plan = planner.predictor, decision.plan
     plain = Plan({name: s for name, s in plan.strategies.items() if not STRATEGIES[name].touches_gradients})
-    slow, oversized = [], []
+    slow, runnable = [], []
     for sample, words in _samples(planner, plan, batch):
         outcome = predictor.variant(plain, batch=sample, updates=False)
         check = _Check(planner, plan, plain, sample, words, device, device)
+        if not outcome.error:
+            runnable.append((outcome.seconds, check))
         if predictor.stage.source == "measured" and not outcome.error:
             yield check
         elif planner.fits(outcome, decision.limits.room):
@@ -90,12 +92,10 @@ def _checks(planner: Planner, decision: Decision, batch: Any, device: Device) ->
                 yield check
             else:
                 slow.append((outcome.seconds, check))
-        elif not outcome.error:
-            oversized.append((outcome.seconds, check))
     yield from (check for _, check in sorted(slow, key=lambda pair: pair[0])[:1])
-    if device.is_real_cuda and oversized:
+    if device.is_real_cuda and runnable:
         host = Device(replace(device.hardware, kind="cpu"), torch.device("cpu"))
-        yield replace(min(oversized, key=lambda pair: pair[0])[1], reference_device=host)
+        yield replace(min(runnable, key=lambda pair: pair[0])[1], reference_device=host)
 
 
 def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, str]]:
@@ -204,7 +204,13 @@ class _Check:
         step = build_step(survey.workload, plan, survey, device)
         step.expandable_segments = "expandable_segments" in self.plan
         arrange(step)
-        return imprint_of(step, self.sample, random=random or not survey.seen.draws_random, passes=passes)
+        return imprint_of(
+            step,
+            self.sample,
+            random=random or not survey.seen.draws_random,
+            passes=passes,
+            changed=survey.step_effects.tensors,
+        )
 
     def _pieces(self, plan: Plan) -> dict[str, int]:
         """Unequal pieces, no larger than the plan's."""

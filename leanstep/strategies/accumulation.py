@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from leanstep.engine import internals
 from leanstep.engine.cutting import Cut
 from leanstep.engine.denominators import Count, unwatched
 from leanstep.engine.step import Step
@@ -47,8 +48,12 @@ class GradientAccumulation(Strategy):
     def apply(self, step: Step, survey: Survey) -> None:
         step.cut = cut = usable_cut(survey)
         step.piece_count = lambda batch: self._count(cut, batch)
+        step.assume(
+            self.name, "the gradient hooks", lambda: any(map(internals.has_gradient_hooks, step.parameters))
+        )
         reductions = survey.seen.scalar_reductions
-        for block in survey.blocks if cut.sites() else ():
+        step.checks_path = not (cut.inexact or survey.compiles)
+        for block in survey.blocks if cut.sites() or cut.branches else ():
             calls = survey.partitioner.calls_of(block)
             if block.span is None and not any(c.start <= t < c.end for c in calls for t in reductions):
                 step.wrap(block, unwatched)

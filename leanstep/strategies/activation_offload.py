@@ -29,7 +29,7 @@ class ActivationOffload(Strategy):
     name = "activation_offload"
     role = "dial"
     layer = 4
-    reluctance = 1.02
+    reluctance = 1.03
 
     blocks: list[str] | None = None  # None: every block that is found
 

@@ -37,7 +37,7 @@ class Strategy:
     role: ClassVar[Role]
     layer: ClassVar[int] = 0  # wrappers of higher layers go around those of lower ones
     touches_gradients: ClassVar[bool] = True  # so verification must run it
-    places_state: ClassVar[bool] = False  # undoing it moves gigabytes, so all batch shapes share it
+    places_state: ClassVar[bool] = False  # undoing it means moving tensors, so all batch shapes share it
     helps_evaluation: ClassVar[bool] = False
     reluctance: ClassVar[float] = 1.0  # how much faster it must be to be preferred
 

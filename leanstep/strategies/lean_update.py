@@ -18,6 +18,7 @@ class LeanUpdate(Strategy):
     name = "lean_update"
     role = "free"
     touches_gradients = False
+    places_state = True  # a fused update keeps its step counters on the device
 
     fused: bool = False
     slice_bytes: int | None = None

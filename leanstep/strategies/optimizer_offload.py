@@ -1,5 +1,6 @@
 """Keep a share of the optimizer's state on the host. It visits the device slice by slice."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -23,6 +24,7 @@ class OptimizerOffload(Strategy):
     role = "dial"
     touches_gradients = False
     places_state = True
+    reluctance = 1.04  # the host must wait for the last copy of each step
 
     share: float = 1.0
 
@@ -37,32 +39,39 @@ class OptimizerOffload(Strategy):
         if not survey.traits.state_copies or not survey.fact(_order):
             raise Declined("The optimizer keeps no state worth moving.")
         rungs = [cls(rung / _RUNGS) for rung in range(1, _RUNGS + 1)]
-        return [list({len(rung._parameters(survey)): rung for rung in rungs}.values())]
+        return [list({rung.reach(survey): rung for rung in rungs}.values())]
 
-    def _parameters(self, survey: Survey) -> list[Tensor]:
-        order = survey.fact(_order)
-        wanted, chosen = self.share * sum(map(size_of, order)), []
+    def _moved(self, survey: Survey) -> dict[Tensor, int]:
+        """How many of each parameter's state tensors go. A huge table may send only one of its two."""
+        order, copies = survey.fact(_order), _copies(survey)
+        wanted, moved = self.share * copies * sum(map(size_of, order)), {}
         for parameter in order:
-            if wanted <= 0:
-                break
-            chosen.append(parameter)
-            wanted -= size_of(parameter)
-        return chosen
+            if wanted > 0:
+                moved[parameter] = min(copies, math.ceil(wanted / size_of(parameter)))
+                wanted -= moved[parameter] * size_of(parameter)
+        return moved
 
     def apply(self, step: Step, survey: Survey) -> None:
         require_slices(survey)
+        moved, copies = self._moved(survey), _copies(survey)
         step.update.in_parts = True
-        step.update.state_on_host |= set(self._parameters(survey))
+        step.update.state_on_host |= moved.keys()
+        step.update.state_kept = {
+            parameter: copies - count for parameter, count in moved.items() if count < copies
+        }
 
     def reach(self, survey: Survey) -> float:
-        return sum(map(size_of, self._parameters(survey))) * survey.traits.state_copies
+        return sum(size_of(parameter) * count for parameter, count in self._moved(survey).items())
 
     def describe(self, survey: Survey) -> str:
-        moved, whole = (
-            sum(map(size_of, parameters)) * survey.traits.state_copies
-            for parameters in (self._parameters(survey), survey.seen.gradient_order)
+        whole = sum(map(size_of, survey.seen.gradient_order)) * _copies(survey)
+        return (
+            f"Keeps {format_size(self.reach(survey))} of {format_size(whole)} of optimizer state on the host."
         )
-        return f"Keeps {format_size(moved)} of {format_size(whole)} of optimizer state on the host."
+
+
+def _copies(survey: Survey) -> int:
+    return max(1, round(survey.traits.state_copies))
 
 
 def _order(survey: Survey) -> list[Tensor]:

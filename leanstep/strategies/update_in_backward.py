@@ -8,6 +8,7 @@ from typing import Self
 from torch import Tensor
 
 from leanstep.engine import internals
+from leanstep.engine.faults import PlanViolation
 from leanstep.engine.step import Step
 from leanstep.plans import Plan
 from leanstep.strategies.base import Declined, Strategy, require_slices
@@ -40,12 +41,23 @@ class UpdateInBackward(Strategy):
         step.update.in_parts = True
         step.updated_early |= set(early)
 
+        step.assume(
+            self.name, "the optimizer's hooks", lambda: internals.has_step_hooks(step.workload.optimizer)
+        )
+        taken: set[Tensor] = set()
+
         def update(parameter: Tensor) -> None:
-            if step.final_backward and step.updater is not None and parameter not in step.weights_on_host:
+            if parameter in taken:
+                raise PlanViolation(self.name, "a weight got more gradient after its update")
+            # A reentrant checkpoint runs its own backward pass, which may not be this weight's last.
+            complete = step.final_backward and internals.backward_id() == step.backward_id
+            if complete and step.updater is not None and parameter not in step.weights_on_host:
+                taken.add(parameter)
                 step.updater.take(parameter)
 
         @contextmanager
         def hooked() -> Iterator[None]:
+            taken.clear()
             hooks = [p.register_post_accumulate_grad_hook(update) for p in early if p.requires_grad]
             try:
                 yield

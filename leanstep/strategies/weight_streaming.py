@@ -33,7 +33,7 @@ class WeightStreaming(Strategy):
     layer = 2
     helps_evaluation = True
     places_state = True
-    reluctance = 1.02
+    reluctance = 1.1  # the model is no longer on the device between steps
 
     blocks: list[str] | None = None  # None: every block that is found
     prefetch: bool = True
@@ -101,6 +101,7 @@ def _blocks(survey: Survey) -> list[Block]:
 
 def _weights(block: Block, survey: Survey) -> list[Tensor]:
     own = [p for p in survey.partitioner.own_weights(block) if type(p) is torch.nn.Parameter]
+    own = [p for p in own if not internals.has_gradient_hooks(p)]  # they would not fire
     total = sum(map(size_of, own))
     return [p for p in own if p.dim() and size_of(p) >= total * _SMALLEST_SHARE]
 

@@ -1,15 +1,18 @@
 """Find each input's batch axis and the weights of the pieces, or why the batch must stay whole."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import combinations, islice, product
+from itertools import combinations, count, islice, product
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from leanstep import trees
+from leanstep.engine import internals
 from leanstep.engine.cutting import Axes, Cut, Divisor
 from leanstep.engine.denominators import SUMS, Count, Denominators, Site
 from leanstep.errors import TraceTooLongError, UsageError
@@ -20,7 +23,7 @@ from leanstep.survey.world import World
 from leanstep.workload import Workload
 
 _MOST_GUESSES = 10
-_PRIMES = [n for n in range(13, 400) if all(n % d for d in range(2, n))]
+_FEWEST_ROWS = 13
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ def find_cut(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
         return Uncut(
             f"{changed[0]} changes in each forward pass, so pieces would change it several times", found
         )
+    if any(map(internals.has_gradient_hooks, workload.parameters())):
+        return Uncut("a parameter has a gradient hook, which would see each piece on its own", found)
     if seen.has_own_backward:
         return Uncut("loss_fn runs a backward pass of its own, which pieces cannot weight", found)
     if seen.draws_outside_torch:
@@ -54,10 +59,21 @@ def _by_axes(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
             return Uncut(
                 f"{trees.describe(path)} is a {type(leaf).__name__}, which only your own split_batch can cut"
             )
-    rows = next(p for p in _PRIMES if all(size % p for size in seen.dimensions if size) or p == _PRIMES[-1])
     failures = []
     for axes in islice(guess_axes(workload.batch), _MOST_GUESSES):
-        found = _trace(workload, world, Cut(axes), rows)
+        found = _trace(workload, world, Cut(axes), _prime_from(_FEWEST_ROWS, seen))
+        size = Cut(axes).rows(workload.batch)
+        if isinstance(found, Cut) and size > _FEWEST_ROWS and seen.simulated:
+            # Some code treats a large batch differently: it takes the first 256 rows, or works in chunks.
+            large = _trace(workload, world, Cut(axes), _prime_from(size, seen))
+            if isinstance(large, Cut):
+                same = (large.divisors, large.has_constant) == (found.divisors, found.has_constant)
+                found = replace(
+                    found, doubt=found.doubt or large.doubt, branches=found.branches | large.branches
+                )
+                found = found if same else Uncut("the loss has other terms at other batch sizes", found)
+            elif large.guess is not None:
+                found = large
         if isinstance(found, Cut):
             return found
         failures.append(found)
@@ -66,6 +82,12 @@ def _by_axes(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
     if not failures:
         return Uncut("the batch has one row")
     return next((failure for failure in failures if failure.guess), failures[0])
+
+
+def _prime_from(start: int, seen: Observation) -> int:
+    """One that divides no size in the step."""
+    primes = (n for n in count(start) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return next(prime for prime in primes if all(size % prime for size in seen.dimensions if size))
 
 
 def guess_axes(batch: Any, *, single_row: bool = False) -> Iterator[Axes]:
@@ -127,19 +149,24 @@ def _trace(workload: Workload, world: World, cut: Cut, rows: int) -> Cut | Uncut
                     )
             with torch.enable_grad(), trace:
                 loss, outputs = run.step.forward(batch, trace.sites)
-            tag = trace.tag_of(loss)
-            parts = {path: (leaf, trace.tag_of(leaf)) for path, leaf in trees.leaves(outputs).items()}
+            tag = trace.verdict(loss)
+            found = trees.leaves(
+                outputs, stop=lambda _, node: isinstance(node, list | tuple) and len(node) == rows
+            )
+            parts = {path: (leaf, trace.tag_of(leaf)) for path, leaf in found.items()}
     except TraceTooLongError:
         raise
     except Exception as error:
         detail = str(error).strip().partition("\n")[0][:120]
         return Uncut(f"the loss fails on another number of rows ({type(error).__name__}: {detail})")
-    cut = replace(cut, draws_random=trace.draws_random)
+    cut = replace(cut, draws_random=trace.draws_random, branches=frozenset(trace.branches))
     rules: dict[trees.Path, int | Divisor] = {}
     unjoinable = ""
     for path, (leaf, leaf_tag) in parts.items():
         if isinstance(leaf, int | float) and not isinstance(leaf, bool):
             leaf_tag = trace.read.get(leaf) or _number_tag(leaf, rows, bool(trace.read))
+        elif isinstance(leaf, numpy.ndarray | numpy.generic):
+            leaf_tag = Mixed("computed by NumPy")
         if (rule := _joining_rule(leaf, leaf_tag, rows)) is not None:
             rules[path] = rule
         elif leaf_tag is not None:
@@ -147,12 +174,15 @@ def _trace(workload: Workload, world: World, cut: Cut, rows: int) -> Cut | Uncut
     cut = replace(cut, outputs=rules)
     if not isinstance(tag, Total) or not tag.divisors:
         return Uncut(tag.reason if isinstance(tag, Mixed) else "the loss is no sum or mean over rows", cut)
+    for path, items in _lists(workload.batch).items() if trace.divides_by_size else ():
+        if path in cut.axes and isinstance(items[0], int | float):
+            return Uncut(f"the loss may divide by a sum of {trees.describe(path)}, taken in Python", cut)
     if "nothing" in tag.divisors and (len(tag.divisors) > 1 or tag.constant):
         return Uncut(
             "the loss adds a sum over rows to a term of another kind, so no one weight suits a piece", cut
         )
     divisors = tuple(sorted(tag.divisors, key=repr))
-    cut = replace(cut, divisors=divisors, has_constant=tag.constant, doubt=tag.doubt or trace.doubt)
+    cut = replace(cut, divisors=divisors, has_constant=tag.constant, doubt=tag.doubt)
     return Uncut(unjoinable, cut) if unjoinable else cut
 
 
@@ -164,6 +194,10 @@ def _number_tag(number: float, rows: int, any_read: bool) -> Tag | None:
 
 
 def _joining_rule(leaf: Any, tag: Tag | None, rows: int) -> int | Divisor | None:
+    if isinstance(leaf, list | tuple):
+        return 0
+    if isinstance(leaf, numpy.ndarray) and rows in leaf.shape:
+        return leaf.shape.index(rows)
     if isinstance(tag, Rows) and isinstance(leaf, Tensor) and not tag.positions:
         in_order = tag.ragged or leaf.size(tag.axis) == (tag.run or 1) * rows
         return tag.axis if in_order else None

@@ -51,6 +51,8 @@ class Observation:
     accumulating: list[str] = field(default_factory=list)  # attributes that count, average or collect
     scalar_reductions: list[int] = field(default_factory=list)  # when a tensor was reduced to one number
     draws_random: bool = False
+    simulated: bool = field(default_factory=marks.simulated)
+    changed_tensors: list[Tensor] = field(default_factory=list)  # weights, and tensors in closures
     changes_batch: bool = False
     draws_outside_torch: bool = False
     gradient_order: list[Tensor] = field(default_factory=list)
@@ -101,7 +103,11 @@ def observe(run: DryRun) -> Observation:
     modules = list(model.named_modules())
     watcher = _Watcher(run, seen)
     random = RandomState(global_generators(step.device.where)[-2:])
-    held = Attributes(step.workload.surroundings()[0])
+    reachable, others = step.workload.surroundings()
+    held = Attributes(reachable)
+    weights = [p for _, module in reachable for p in module.parameters(recurse=False)]
+    outside = Attributes([], others).tensors.keys() - held.tensors.keys()
+    before = {tensor: watcher.number(tensor) for tensor in (*weights, *outside)}
     own_random = RandomState(g for g in held.generators if not isinstance(g, torch.Generator))
     fired: Counter[Tensor] = Counter()
 
@@ -132,7 +138,15 @@ def observe(run: DryRun) -> Observation:
         if watcher.number(tensor) in seen.writes:
             seen.written.add(name)
             seen.buffers_changed.append(name)
+    for tensor, number in before.items():
+        if number in seen.writes or watcher.number(tensor) != number:
+            seen.changed_tensors.append(tensor)
+            seen.buffers_changed.append("a weight" if tensor not in outside else "a tensor outside the model")
     seen.accumulating = _accumulating(held, watcher)
+    known = {watcher.number(t) for t in (*held.tensors, *step.parameters, *trees.tensors_in(run.batch))}
+    for writers in (stack for number, stack in watcher.old_writes.items() if number not in {*known, -1}):
+        seen.buffers_changed.append("a tensor outside the model")
+        seen.unsafe |= dict.fromkeys(writers, "changes a tensor outside the model")
     for _, module in modules:
         if any(not _is_torch_hook(hook) for hook in internals.forward_hooks(module)):
             seen.unsafe.setdefault(module, "has a forward hook, which would fire twice")
@@ -165,6 +179,8 @@ class _Watcher(internals.TorchDispatchMode):
         self.seen, self.device = seen, run.step.device
         self.finished = False
         self.operands: set[int] = set()
+        # The modules that change each tensor from before the step.
+        self.old_writes: dict[int, set[nn.Module]] = {}
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._counter = count()
         self._parameters: dict[int, list[Tensor]] = defaultdict(list)  # an RNN's weights share one storage
@@ -266,6 +282,8 @@ class _Watcher(internals.TorchDispatchMode):
                     seen.looked_up.add(parameter)
         for tensor in flat_tensors(*internals.written_arguments(op, args, kwargs)):
             seen.writes[self.number(tensor)] = self.now
+            if self.number(tensor) not in seen.sizes:
+                self.old_writes.setdefault(self.number(tensor), set()).update(self._stack)
             seen.written_parameters.update(self._parameters.get(self.number(tensor), ()))
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             seen.generators.append((self.now, generator))
@@ -276,7 +294,8 @@ class _Watcher(internals.TorchDispatchMode):
             seen.draws_random |= named.get("dropout_p", named.get("dropout")) != 0
         for tensor in outputs:
             seen.dimensions.update(tensor.shape if not tensor.is_nested else ())
-            if (number := self.number(tensor)) not in numbers and number >= 0:
+            fresh = name == "lift_fresh"  # torch.tensor(...), made where no mode sees it
+            if ((number := self.number(tensor)) not in numbers or fresh) and number >= 0:
                 seen.sizes[number] = tensor.untyped_storage().nbytes()
         seen.elapsed.append(seen.elapsed[-1] + self._seconds(op, args, kwargs, result, inputs + outputs))
         return result

@@ -17,6 +17,7 @@ from leanstep.survey.tags import NOTHING, ROWS, Mixed, Rows, Tag, Total, counted
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "view_as_real"}
 _MOVES = {"t", "transpose", "permute", "expand", "alias", "detach", "clone", "_to_copy", "copy", "repeat"}
 _ELEMENTWISE = {
+    "floor_divide",
     "masked_fill",
     "where",
     "native_dropout",
@@ -26,7 +27,7 @@ _ELEMENTWISE = {
     "zero",
 }
 _PARTS = {"slice", "narrow", "split", "split_with_sizes", "unsafe_split", "cat", "slice_backward"}
-_ORDERINGS = {"sort", "argsort", "topk"}
+_ORDERINGS = {"sort", "argsort"}
 _INDEXED = {"gather", "index_select", "index_add", "index_copy", "index_fill"}
 _PRODUCTS = {
     "mm": ("self", "mat2"),
@@ -138,8 +139,10 @@ class RowRules:
 
     def _indexed(self, use: Use, output: Tensor) -> Tag | None:
         table = use.of("weight" if use.name == "embedding" else "self")
-        indices = use.named.get("indices", use.named.get("mask"))
+        indices: Any = use.named.get("indices", use.named.get("mask"))
         indices = [indices] if isinstance(indices, Tensor) else list(indices)
+        if use.named.get("scale_grad_by_freq"):
+            return use.mixes("scales gradients by how often the batch holds each index")
         masks = [index for index in indices if index is not None and index.dtype == torch.bool]
         # A mask covers as many axes as it has.
         by_axis = [i for i in indices for _ in range(i.dim() if any(i is m for m in masks) else 1)]
@@ -150,7 +153,8 @@ class RowRules:
             return Total(NOTHING, doubt=use.doubt) if use.named.get("accumulate") else use.mixes()
         if "put" not in use.name and any(mask in use.rows for mask in masks):
             return self._carried(use, output, ragged=True, run=None)
-        return self._carried(use, output, positions=bool(table and table.positions))
+        source = use.of("values") or table
+        return self._carried(use, output, positions=bool(source and source.positions))
 
     def _holds_positions(self, use: Use, index: Tensor) -> bool:
         return index in use.rows and use.rows[index].positions
@@ -192,6 +196,10 @@ class RowRules:
             period = (tag.run or 1) * self.rows
             edges = [output.size(tag.axis), use.named.get("start") or 0, *use.named.get("split_sizes", ())]
             edges += [t.size(tag.axis) for t in use.named.get("tensors", ()) if t.dim() > tag.axis]
+            # A bound past the end cuts nothing here, but would cut a larger batch.
+            edges += [
+                end for end in (use.named.get("end"), use.named.get("split_size")) if end and end < 2**62
+            ]
             if any(edge % period for edge in edges) or use.named.get("step", 1) != 1:
                 return Mixed(use.mixes("takes some rows of the batch and not others").reason, certain=False)
             same = len({other.run for _, other in crossed}) == 1

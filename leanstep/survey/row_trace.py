@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep.engine import internals
-from leanstep.engine.denominators import LABEL_LOSSES, Denominators, loss_arguments
+from leanstep.engine.denominators import LABEL_LOSSES, Denominators, Line, caller_line, loss_arguments
 from leanstep.survey.observation import flat_tensors
 from leanstep.survey.row_rules import RowRules, Use
 from leanstep.survey.tags import Mixed, Rows, Tag, Total, counted_at
 from leanstep.survey.total_rules import TotalRules
 
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
+_EXPORTS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
 _MASKED = ("nonzero", "masked_select", "index")
 _MARKED_COUNT = 1009  # times the rows: what a count reads as in Python, to know it when it comes back
 
@@ -30,7 +31,13 @@ class RowTrace(internals.TorchDispatchMode):
         self.sites = _Calls(self)
         self.paused = False
         self.draws_random = False
-        self.doubt = ""  # about a value that left the trace
+        self.branches: set[Line] = set()
+        self.obstacles: list[str] = []
+        self._now = 0
+        self._doubts: list[tuple[int, str]] = []  # values that left the trace, and when
+        self._readings: list[tuple[int, Line]] = []  # of values such as a maximum, on which pieces must agree
+        self._exports: list[tuple[int, str]] = []
+        self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.read: dict[float, Tag] = {}  # what .item() returned
         self.rules, self._totals = RowRules(rows), TotalRules(rows, self.tag_of)
         self._rows: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -53,6 +60,7 @@ class RowTrace(internals.TorchDispatchMode):
     def set_tag(self, tensor: Tensor, tag: Tag | None, *, view: bool = False) -> None:
         if isinstance(tag, Total | Mixed) and not view and tensor.layout == torch.strided:
             self._others[tensor.untyped_storage()] = tag
+            self._made_at[tensor.untyped_storage()] = self._now
         elif tag is not None:
             self._rows[tensor] = tag
 
@@ -61,6 +69,7 @@ class RowTrace(internals.TorchDispatchMode):
         if self.paused or op.namespace == "prim":
             return op(*args, **kwargs)
         name = internals.op_name(op)
+        self._now += 1
         name = name.removesuffix("_") if not name.endswith("__") else name
         inputs = flat_tensors(*args, *(value for key, value in kwargs.items() if key != "out"))
         tags = {tensor: tag for tensor in inputs if (tag := self.tag_of(tensor)) is not None}
@@ -109,7 +118,14 @@ class RowTrace(internals.TorchDispatchMode):
         return (everything(args[0], True),) if name == "nonzero" else (args[0], everything(args[1]))
 
     def _read(self, value: Any, tag: Tag | None) -> Any:
-        if tag is None or isinstance(value, bool):
+        if tag is None:
+            return value
+        if isinstance(value, bool):
+            code, _ = line = caller_line()
+            # transformers asks whether anything is padded, and computes the same either way.
+            library = code is None or "transformers" in PurePath(code.co_filename).parts[:-1]
+            if not library and not (isinstance(tag, Mixed) and (not tag.certain or "random" in tag.reason)):
+                self.branches.add(line)
             return value
         if isinstance(tag, Total) and tag.count is not None and isinstance(value, int | float):
             value = type(value)(self.rules.rows * (_MARKED_COUNT + 4 * len(self.read)))
@@ -117,9 +133,28 @@ class RowTrace(internals.TorchDispatchMode):
         elif isinstance(value, float):
             value += (len(self.read) + 1) * 1e-9  # tells one reading from another among the outputs
         if not (isinstance(tag, Mixed) and "random" in tag.reason):
-            self.doubt = self.doubt or f"a value from the batch is read into Python {_where()}"
+            if isinstance(tag, Mixed) and tag.certain:
+                self._readings.append((self._now, caller_line()))
+            self._doubts.append((self._now, f"a value from the batch is read into Python {_where()}"))
         self.read[value] = tag
         return value
+
+    @property
+    def divides_by_size(self) -> bool:
+        """By a Python number that looks like the number of rows."""
+        return self._totals.saw_size
+
+    def note_export(self) -> None:
+        self._exports.append((self._now, f"rows are read into Python {_where()}, where they may be mixed"))
+
+    def verdict(self, loss: Tensor) -> Tag | None:
+        """The loss's tag. What Python read only after the loss was complete cannot have changed it."""
+        tag, made = self.tag_of(loss), self._made_at.get(loss.untyped_storage(), self._now)
+        for reason in [*self.obstacles, *(reason for time, reason in self._exports if time < made)]:
+            return tag if isinstance(tag, Mixed) else Mixed(reason)
+        self.branches.update(line for time, line in self._readings if time < made and line[0] is not None)
+        doubt = next((reason for time, reason in self._doubts if time < made), "")
+        return replace(tag, doubt=tag.doubt or doubt) if isinstance(tag, Total) else tag
 
     def _tag(
         self,
@@ -130,6 +165,9 @@ class RowTrace(internals.TorchDispatchMode):
         tags: dict[Tensor, Tag],
         output: Tensor,
     ) -> Tag | None:
+        if "grouped_mm" in name and isinstance(grouped := tags.get(inputs[0]), Rows):
+            # The offsets count rows, but only to say which expert each sorted row goes to.
+            return replace(grouped, doubt=grouped.doubt or f"{name} {_where()} groups the rows")
         mixed = [tag for tag in tags.values() if isinstance(tag, Mixed)]
         if mixed:
             worst = max(mixed, key=lambda tag: tag.certain)
@@ -143,7 +181,7 @@ class RowTrace(internals.TorchDispatchMode):
             if rows:
                 return Mixed(f"{name} {_where()} feeds a statistic of the whole batch back into each row")
             return tag or Mixed(f"{name} {_where()} is not linear in sums over the whole batch")
-        number = named.get("other")
+        number: Any = named.get("other")
         scales = name in ("mul", "div") and isinstance(number, int | float) and number
         if scales and (
             self._totals.is_row_multiple(abs(number)) or self._totals.is_row_multiple(1 / abs(number))
@@ -162,6 +200,10 @@ class _Calls(Denominators):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func in _EXPORTS and isinstance(self._trace.tag_of(args[0]), Rows | Total):
+            self._trace.note_export()
+        elif func is Tensor.register_hook and self._trace.tag_of(args[0]) is not None:
+            self._trace.obstacles.append(f"the gradient hook {_where()} would see each piece on its own")
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs or {})
         if func in LABEL_LOSSES:

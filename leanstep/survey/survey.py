@@ -68,7 +68,13 @@ class Survey:
         effects = self.seen.effects(modules)
         generators = (*effects.generators, *Attributes([], others).generators)
         changed = effects.attributes | frozenset(self.seen.accumulating)
-        return replace(effects, attributes=changed, inputs=self.seen.changes_batch, generators=generators)
+        return replace(
+            effects,
+            attributes=changed,
+            inputs=self.seen.changes_batch,
+            generators=generators,
+            tensors=tuple(self.seen.changed_tensors),
+        )
 
     def _effects(self, block: Block) -> Effects:
         return self.seen.effects(block.named_modules(), self.partitioner.calls_of(block))

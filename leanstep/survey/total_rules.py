@@ -27,6 +27,7 @@ _TINY = 1e-4  # a constant this small only guards against dividing by zero
 class TotalRules:
     def __init__(self, rows: int, tag_of: Callable[[Any], Tag | None]) -> None:
         self._rows, self._tag_of = rows, tag_of
+        self.saw_size = False
         self.numbers: dict[float, Total] = {}  # counts that left the trace through .item()
 
     def apply(self, name: str, named: dict[str, Any], inputs: list[Tensor]) -> Tag | None:
@@ -77,6 +78,7 @@ class TotalRules:
         assert total is not None
         number = abs(_number(factor) or 0)
         if self.is_row_multiple(number) or (number and self.is_row_multiple(1 / number)):
+            self.saw_size = True
             shrinks = dividing == self.is_row_multiple(number)
             if total.ragged or total.constant or total.divisors != (NOTHING if shrinks else ROWS):
                 return Mixed("the loss is scaled by a size that may depend on the batch")

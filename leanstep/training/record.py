@@ -1,10 +1,11 @@
 """What is kept of a decision, so that its report is made only if someone asks for it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from leanstep.api import full_report
+from leanstep.engine import internals
 from leanstep.planner.explain import timed_footprint
 from leanstep.planner.measure import highest
 from leanstep.planner.planner import Decision, Planner
@@ -24,6 +25,7 @@ class Record:
         survey = planner.predictor.survey
         if planner.predictor.stage.source == "predicted":
             survey.workload = replace(survey.workload, batch=outline(survey.workload.batch))
+        self._had_hooks = internals.has_step_hooks(survey.workload.optimizer)
         self._modes = [(module, module.training) for module in survey.workload.model.modules()]
         self._trainable = [(p, p.requires_grad) for p in survey.workload.parameters()]
 
@@ -37,7 +39,7 @@ class Record:
 
     def report(self) -> Report:
         if self._report is None:
-            with self._as_planned():
+            with self._as_planned(), self._without_later_hooks():
                 self._report = full_report(self._planner, self.decision)
         report = replace(self._report, verification=self.verification if self.decision.fits else None)
         if self.measured:
@@ -47,6 +49,10 @@ class Record:
                 note = f"The real steps held {format_size(gap)} more: other tensors, or kernels' scratch."
                 report.assumptions = [*report.assumptions, note]
         return report
+
+    def _without_later_hooks(self) -> AbstractContextManager[None]:
+        optimizer = self._planner.predictor.workload.optimizer
+        return nullcontext() if self._had_hooks else internals.step_hooks_suspended(optimizer)
 
     @contextmanager
     def _as_planned(self) -> Iterator[None]:

@@ -28,7 +28,7 @@ class Shape:
         tensors = trees.tensors_in(batch)
         if len(tensors) > _MOST_TENSORS:
             return cls((context, type(batch)), ((len(tensors),), (sum(t.numel() for t in tensors),)))
-        keys = tuple(batch) if isinstance(batch, dict) else type(batch)
+        keys = tuple(path for path, leaf in trees.leaves(batch).items() if isinstance(leaf, Tensor))
         kind = (context, keys, tuple((tensor.dtype, tensor.dim()) for tensor in tensors))
         return cls(kind, tuple(tuple(tensor.shape) for tensor in tensors))
 

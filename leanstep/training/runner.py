@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from leanstep.engine import internals
 from leanstep.engine.attempt import Attempts
 from leanstep.engine.faults import PlanViolation, is_out_of_memory
 from leanstep.engine.placement import arrange, capped
@@ -31,6 +32,7 @@ _MOST_ATTEMPTS = 8
 _MOST_FAILURES_OF_ONE_PLAN = 3
 _TIGHTER = 0.85  # of what a plan that ran out of memory was predicted to need
 _MEASURED_STEPS = 3
+_MOST_VIOLATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,11 @@ class Failure:
         )
 
 
+def _children(modules: list[torch.nn.Module]) -> int:
+    """Changes when a module is replaced."""
+    return hash(tuple([child for module in modules for child in internals.own_children(module)]))
+
+
 class Runner:
     def __init__(self, chooser: Chooser) -> None:
         self.chooser, self.workload, self.device = chooser, chooser.workload, chooser.device
@@ -53,9 +60,13 @@ class Runner:
         self.record: Record | None = None  # of the plan for the largest training batch
         self._routes = Routes()
         self._arranged: Step | None = None
-        self._violations: set[str] = set()
+        self._home: torch.device | None = None
+        self._violations: Counter[str] = Counter()
         self._parameters: list[torch.Tensor] = []
-        self._optimized = -1
+        self._modules: list[torch.nn.Module] = []
+        self._contexts: set[Any] = set()
+        self._traced_calls: set[Any] = set()
+        self._structure: Any = None
         self._record_is_current = False
 
     def fix_precision(self, precision: str) -> None:
@@ -89,23 +100,29 @@ class Runner:
     def _context(self, train: bool) -> Any:
         """What a plan depends on besides the batch."""
         optimized = sum(len(group["params"]) for group in self.workload.optimizer.param_groups)
-        if optimized != self._optimized:
-            self._parameters, self._optimized = self.workload.parameters(), optimized
-        return (
+        if (optimized, _children(self._modules)) != self._structure:
+            self._parameters, self._modules = self.workload.parameters(), list(self.workload.model.modules())
+            self._structure = optimized, _children(self._modules)
+        modes = bytes([module.training for module in self._modules])
+        context = (
             train,
-            self.workload.model.training,
-            optimized,
-            bytes(p.requires_grad for p in self._parameters),
+            self._structure,
+            modes,
+            bytes([parameter.requires_grad for parameter in self._parameters]),
         )
+        if context not in self._contexts:
+            self._contexts.add(context)
+            self.chooser.distrust()
+        return context
 
     def _attempt(self, route: Route, batch: Any, train: bool) -> StepResult | Failure:
         step, measured = route.attempts.step, route.record.measured
         measures = train and route.runs < _MEASURED_STEPS
         try:
-            if self._arranged is not step:
+            if not self._is_arranged_for(step):
                 self._arranged = None
                 arrange(step)
-                self._arranged = step
+                self._arranged, self._home = step, step.parameters[0].device
             with metered(self.workload, batch, self.device.where, measured) if measures else nullcontext():
                 result = route.attempts.run(batch, train=train)
         except PlanViolation as violation:
@@ -120,6 +137,12 @@ class Runner:
         if measures and measured:
             self._check_prediction(route, measured[-1].peak_allocated_bytes)
         return result
+
+    def _is_arranged_for(self, step: Step) -> bool:
+        last = self._arranged
+        if last is None or step.parameters[0].device != self._home:  # the user may have moved the model
+            return False
+        return last is step or (step.ranks.count == 1 and last.placement == step.placement)
 
     def _check_prediction(self, route: Route, peak: int) -> None:
         """On CUDA the cap enforces the budget. On the CPU only this does."""
@@ -137,10 +160,10 @@ class Runner:
         chooser = self.chooser
         self.forget_plans()
         if failure.strategy:
-            # A fresh trace of this batch may see what changed. If that was not enough, the strategy goes.
-            if failure.strategy in self._violations:
+            # A fresh trace of this batch may see what changed. If it has just had one, the strategy goes.
+            self._violations[failure.strategy] += 1
+            if not route.runs or self._violations[failure.strategy] > _MOST_VIOLATIONS:
                 chooser.bar(failure.strategy, f"It would not be exact: {failure.reason}.")
-            self._violations.add(failure.strategy)
             chooser.distrust()
             return
         gc.collect()
@@ -152,7 +175,7 @@ class Runner:
 
     def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> Route:
         self._arranged = None  # verification may move things
-        first, chosen = self.record is None, None
+        first, chosen, floor = self.record is None, None, self.chooser.floor
         if headroom and not self.chooser.needs_values:
             stretched = self._routes.stretched(outline(batch), shape)
             if stretched is not None:
@@ -169,6 +192,8 @@ class Runner:
             self.record, self._record_is_current = record, decision.fits
         if not decision.fits:
             raise self._refusal(record)
+        if self.chooser.floor != floor:
+            self._routes.clear()  # they would move the state back at every change of shape
         self._announce(decision)
         route = Route(shape, decision.plan, record, self._attempts(planner, decision))
         self._routes.add(route)
@@ -186,6 +211,7 @@ class Runner:
     def _attempts(self, planner: Planner, decision: Decision) -> Attempts:
         survey = planner.predictor.survey
         step = build_step(self.workload, decision.plan, survey, self.device)
+        step.traced_calls = self._traced_calls  # or two paths that alternate would each undo the other
         if step.scaler is not None:
             step.scaler = self.scaler
         return Attempts(step, survey.step_effects)

@@ -1,7 +1,7 @@
 """A batch is cut exactly, or not at all."""
 
 import logging
-from collections import namedtuple
+from collections import Counter, namedtuple
 from dataclasses import dataclass
 
 import pytest
@@ -55,6 +55,7 @@ EXACT = {
     "masked mean": masked(lambda mask: mask.sum()),
     "clamped count": masked(lambda mask: mask.sum().clamp(min=1)),
     "high floor": masked(lambda mask: mask.sum().clamp(min=4)),
+    "rows that are not counted": lambda m, b: errors(m, b).sum() / (b[1] >= 0).sum().clamp(min=1),
     "count plus epsilon": masked(lambda mask: mask.sum() + 1e-8),
     "count plus one": masked(lambda mask: mask.sum() + 1),
     "count in python": masked(lambda mask: max(mask.sum().item(), 1)),
@@ -65,6 +66,14 @@ EXACT = {
     "batchmean": lambda m, b: F.kl_div(m(b[0]).log_softmax(1), b[0][:, :5].softmax(1), reduction="batchmean"),
     "two views": lambda m, b: F.mse_loss(*m(torch.cat([b[0], -b[0]])).chunk(2)),
 }
+
+
+def clipped_by_hook(model, batch):
+    found = errors(model, batch)
+    found.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=1))
+    return found.mean()
+
+
 COUPLED = {
     "centred": lambda m, b: (m(b[0]) - m(b[0]).mean(0)).square().mean(),
     "contrastive": lambda m, b: F.cross_entropy(m(b[0]) @ m(-b[0]).t(), torch.arange(len(b[0]))),
@@ -80,6 +89,11 @@ COUPLED = {
     "normalised in python": lambda m, b: (errors(m, b) / errors(m, b).max().item()).mean(),
     "root of the size": lambda m, b: errors(m, b).sum() / len(b[0]) ** 0.5,
     "sum and mean": lambda m, b: 0.01 * errors(m, b).sum() + m(b[0]).abs().mean(),
+    "first rows": lambda m, b: errors(m, b)[:20].mean(),
+    "hardest up to a number": lambda m, b: errors(m, b).topk(min(20, len(b[0]))).values.mean(),
+    "only when large": lambda m, b: errors(m, (b[0] + b[0].flip(0) if len(b[0]) > 20 else b[0],)).mean(),
+    "weights from numpy": lambda m, b: (errors(m, b) / max(Counter(b[0][:, 0].numpy() > 0).values())).mean(),
+    "gradient hook": clipped_by_hook,
     "scrambled": lambda m, b: (m(b[0]).view(5, -1).t() - b[0][:, :5]).square().mean(),
 }
 
@@ -114,16 +128,24 @@ def test_a_batch_with_no_label_at_all_does_as_the_plain_loop():
     assert reference.error(run) < 1e-4
 
 
-@pytest.mark.parametrize("change", ["counts diverge", "a term appears"])
+@pytest.mark.parametrize("change", ["counts diverge", "a term appears", "mixing starts", "a branch"])
 def test_a_later_batch_that_breaks_the_cut_is_retried_whole(change, caplog):
     def case():
         now = {"step": 0}
 
         def make_batch(step):
             now["step"] = step
-            return sparse_labels(step)
+            x, labels = sparse_labels(step)
+            x[-1, 0] = 60 * step * (change == "a branch")
+            return x, labels
 
         def loss_fn(model, batch):
+            if change == "mixing starts":
+                return cross_entropy()(
+                    model, (batch[0] + batch[0].flip(0) if now["step"] else batch[0], batch[1])
+                )
+            if change == "a branch":
+                return cross_entropy()(model, (batch[0] / 9 if batch[0].max() > 50 else batch[0], batch[1]))
             loss = cross_entropy()(model, batch)
             if change == "counts diverge":
                 return loss + errors(model, batch).mean()
@@ -182,6 +204,38 @@ def test_batches_of_every_kind(name):
     assert plain(models.classifier(depth=1)).error(lean(case, plan=CUT)) < 1e-4
 
 
+def test_batch_norm_that_is_unfrozen_later_ends_the_cut():
+    case = models.classifier(depth=1, extra=lambda: [nn.BatchNorm1d(64).eval()])
+    runs = plain(case, steps=1), lean(case, steps=1, plan=CUT)
+    for run in runs:
+        run.model.train()
+    models.classify(runs[0].model, batch := models.labelled()(1)).backward()
+    runs[0].optimizer.step()
+    runs[1].trainer.step(batch)
+    assert runs[0].error(runs[1]) < 1e-4
+
+
+@pytest.mark.parametrize("change", ["hook", "module", "lengths"])
+def test_what_the_user_changes_later_is_noticed(change):
+    def case():
+        def loss_fn(model, batch):
+            return models.classify(model, batch) + model(batch[2]).square().mean()
+
+        return models.tower(depth=1), lambda step: (*models.labelled()(step), torch.ones(24, 16)), loss_fn
+
+    runs = plain(case, steps=1), lean(case, steps=1, plan=CUT)
+    batch = (*models.labelled()(1), torch.randn(17 if change == "lengths" else 24, 16))
+    for run in runs:
+        if change == "hook":
+            run.model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        elif change == "module":
+            run.model[1].body[1] = nn.BatchNorm1d(64, affine=False, track_running_stats=False)
+    case()[2](runs[0].model, batch).backward()
+    runs[0].optimizer.step()
+    runs[1].trainer.step(batch)
+    assert runs[0].error(runs[1]) < 1e-4
+
+
 def test_outputs_are_joined():
     def loss_fn(model, batch):
         logits = model(batch[0])
@@ -193,6 +247,8 @@ def test_outputs_are_joined():
             "by class": logits.t(),
             "number": right.sum().item(),
             "tag": "a",
+            "list": batch[1].tolist(),
+            "array": batch[0].numpy(),
         }
 
     model, batch = models.tower(depth=1), sparse_labels(1)

@@ -33,6 +33,7 @@ PLANS = [
 RACY = {
     "offload": FUSED | {"optimizer_offload": {}, "update_in_backward": {}},
     "streaming": FUSED | {"weight_streaming": {}, "update_in_backward": {}, "sliced_loss": {}},
+    "part of a table": FUSED | {"optimizer_offload": {"share": 0.85}, "sliced_loss": {}},
     "activations": FUSED | {"activation_offload": {}},
     "selective": FUSED | {"activation_checkpointing": {"keep_products": True}},
     "everything": SINGLE,

@@ -128,6 +128,21 @@ def test_side_effects_happen_once_and_replay(name):
     assert [block.calls for block in run.model.blocks] == [block.calls for block in reference.model.blocks]
 
 
+def test_a_switch_that_differs_between_calls_only_on_later_steps():
+    def run(model, x):
+        for sign in (1, -1):
+            model.blocks[0].gain = 1 + sign * 0.1 * model.later
+            x = model.blocks[0](x)
+        return x
+
+    def case():
+        model, make_batch, loss_fn = stack(lambda block, h, extra: h * block.gain, run)()
+        model.blocks[0].gain = 1.0
+        return model, lambda step: setattr(model, "later", step) or make_batch(step), loss_fn
+
+    assert plain(case).error(lean(case, plan={"activation_checkpointing": {"blocks": ["blocks.0"]}})) == 0
+
+
 def test_gradients_taken_inside_the_loss():
     def case():
         def loss_fn(model, batch):
@@ -210,3 +225,41 @@ def test_runs_of_a_flat_sequential_are_blocks():
     run = lean(case, budget=int(0.65 * reference.peak), measure=True)
     assert reference.error(run) < 1e-4
     assert run.peak < 0.65 * reference.peak
+
+
+def test_buffers_that_the_user_replaces_between_steps():
+    case = models.classifier(extra=lambda: [nn.BatchNorm1d(64)])
+    run = lean(case, steps=1, plan={"activation_checkpointing": {}})
+    run.model.double().float()
+    for step in (1, 2):
+        run.trainer.step(models.labelled()(step))
+    assert plain(case).error(run) == 0
+
+
+def test_a_tensor_outside_the_model_changes_once_a_step():
+    total = torch.zeros(())
+
+    def twist(block, h, extra):
+        total.add_(1)
+        return h
+
+    with pytest.raises(UsageError, match="outside the model"):
+        lean(stack(twist), plan=ALL)
+    lean(stack(twist))
+    assert total == 3 * 3
+
+
+def test_a_counter_in_the_loss_counts_only_real_steps():
+    def case():
+        calls = 0
+
+        def loss_fn(model, batch):
+            nonlocal calls
+            calls += 1
+            return models.classify(model, batch) * min(1, calls / 10)
+
+        return stack()()[0], models.labelled(), loss_fn
+
+    assert plain(case).error(lean(case, plan=ALL)) == 0
+    with pytest.raises(UsageError, match="would change the result"):
+        lean(case, plan={"gradient_accumulation": {"pieces": 2}})

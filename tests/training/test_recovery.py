@@ -133,3 +133,23 @@ def test_when_nothing_fits_nothing_is_lost(tmp_path):
     assert not any(isinstance(item, torch.Tensor) for item in gc.get_referents(vars(caught.value)))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     trainer.save_state(tmp_path)
+
+
+def test_a_teacher_that_the_loss_updates_moves_once_a_step():
+    def case():
+        model, centre = nn.ModuleList([models.tower(), models.tower().requires_grad_(False)]), torch.zeros(5)
+
+        def loss_fn(model, batch):
+            with torch.no_grad():
+                for student, teacher in zip(model[0].parameters(), model[1].parameters(), strict=True):
+                    teacher.data = 0.9 * teacher.data + 0.1 * student.data
+                target = model[1](batch[0])
+                centre.lerp_(target.mean(0), 0.5)
+            return (model[0](batch[0]) - target + centre).square().mean()
+
+        return model, models.labelled(2048), loss_fn
+
+    run = lean(case, steps=2, budget="3MiB")
+    with FailOnce("gelu_backward"):
+        run.trainer.step(models.labelled(2048)(2))
+    assert plain(case).error(run) < 1e-5

@@ -73,7 +73,7 @@ class Lion(torch.optim.Optimizer):
             for p in group["params"]:
                 state = self.state[p]
                 state["average"] = 0.9 * state.get("average", torch.zeros_like(p)) + 0.1 * p.grad
-                p.sub_((100 * state["average"]).tanh(), alpha=group["lr"])
+                p.sub_((100 * state["average"]).tanh(), alpha=group["lr"] * getattr(p, "lr_scale", 1))
 
 
 ELEMENTWISE = ["Adam", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD"]
@@ -83,6 +83,7 @@ ELEMENTWISE = ["Adam", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSpr
 def test_any_elementwise_optimizer_updates_in_slices(kind):
     def case():
         model = nn.Sequential(nn.Conv2d(4, 24, 3), nn.Flatten(), nn.Linear(96, 5))
+        model[0].weight.lr_scale = 5
         batch = torch.randn(8, 4, 4, 4), torch.randint(5, (8,))
         return model.to(memory_format=torch.channels_last), lambda step: batch, models.classify
 
@@ -230,3 +231,29 @@ def test_bad_losses_name_the_cause(loss_fn, message):
 def test_cuda_asked_for_and_absent():
     with pytest.raises(UsageError, match="CUDA was asked for"):
         lean(CASE, device="cuda")
+
+
+def test_a_fused_update_is_used_only_where_layouts_agree():
+    def case():
+        model = nn.Sequential(nn.Conv2d(4, 24, 3), nn.Flatten(), nn.Linear(96, 5))
+        model[2].weight = nn.Parameter(torch.randn(5, 192).chunk(2, 1)[0])
+        batch = torch.randn(8, 4, 4, 4), torch.randint(5, (8,))
+        return model, lambda step: batch, models.classify
+
+    run = lean(case, steps=1, optimizer=adamw, plan={"lean_update": {"fused": True}})
+    run.model.to(memory_format=torch.channels_last)
+    torch.manual_seed(0)
+    batch = case()[1](0)
+    for _ in range(2):
+        run.trainer.step(batch)
+    assert plain(case, optimizer=adamw).error(run) < 1e-4
+
+
+def test_an_optimizer_that_clips_inside_is_not_elementwise():
+    class Clipping(torch.optim.AdamW):
+        def step(self):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1e6)
+            super().step()
+
+    with pytest.raises(UsageError, match="not element-wise"):
+        lean(CASE, optimizer=lambda model: Clipping(model.parameters()), plan={"lean_update": {}})

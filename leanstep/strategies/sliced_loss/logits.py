@@ -80,7 +80,7 @@ class LazyLogits(Tensor):
         lazy.compute, lazy.computed = compute, None
         return lazy
 
-    def real(self, purpose: str) -> Tensor:
+    def computed_because(self, purpose: str) -> Tensor:
         if self.computed is None:
             self.head.computed_for = self.head.computed_for or purpose
             _check_unchanged(self.head)
@@ -109,7 +109,7 @@ class LazyLogits(Tensor):
             if result is not None:
                 return result
         args, kwargs = trees.map_leaves(
-            lambda _, x: x.real(name) if isinstance(x, cls) else x, (args, kwargs)
+            lambda _, x: x.computed_because(name) if isinstance(x, cls) else x, (args, kwargs)
         )
         return func(*args, **kwargs)
 
@@ -158,7 +158,7 @@ def _follow(lazy: LazyLogits, func: Any, name: str, args: Any, kwargs: dict[str,
 
     def compute() -> Tensor:
         with scope():
-            return func(lazy.real(name), *args, **kwargs)
+            return func(lazy.computed_because(name), *args, **kwargs)
 
     return LazyLogits.make(lazy.head, hidden, axis, dtype, compute, logged)
 

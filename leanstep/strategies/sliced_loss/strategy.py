@@ -58,7 +58,7 @@ class SlicedLoss(Strategy):
         if pattern.obstacle:
             raise Declined(f"The logits are needed whole: {pattern.obstacle}.", "rejected")
         tile = _default_tile(pattern)
-        return [[cls(tile), cls(tile // 4)]]
+        return [[cls(tile), cls(tile // 8)]]
 
     def apply(self, step: Step, survey: Survey) -> None:
         pattern = survey.fact(_find)
@@ -74,7 +74,7 @@ class SlicedLoss(Strategy):
 
 
 def _default_tile(pattern: _Pattern) -> int:
-    return min(_LARGEST_TILE, max(_SMALLEST_TILE, pattern.logits // 16))
+    return min(_LARGEST_TILE, max(_SMALLEST_TILE, pattern.logits // 6))
 
 
 def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:
