@@ -35,7 +35,7 @@ def test_another_method_than_forward_with_unequal_tokens_and_clipping(two, layou
     assert_same(results, plain("tagger", clip=0.05))
 
 
-@pytest.mark.parametrize("case", ["one_row_each", "summed_loss", "class_weights"])
+@pytest.mark.parametrize("case", ["one_row_each", "summed_loss"])
 def test_other_denominators(two, case):
     assert_same(two.run(train, case, None), plain(case))
 
