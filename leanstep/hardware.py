@@ -16,7 +16,7 @@ class Hardware:
     memory_bandwidth: float
     link_bandwidth: float = 0.0
     tf32_flops: float = 0.0  # 0 where there is no TF32
-    seconds_per_operator: float = 1e-5  # what the host spends on each operator
+    seconds_per_operator: float = 2e-5  # what the host spends on each operator
     context_bytes: int = 0  # the CUDA context and libraries, outside torch's allocator
     capability: tuple[int, int] = (0, 0)
     present: bool = False

@@ -41,6 +41,7 @@ class LeanUpdate(Strategy):
         )
 
     def apply(self, step: Step, survey: Survey) -> None:
+        require_slices(survey)
         step.update.in_parts, step.update.fused = True, self.fused
         step.update.slice_bytes = self.slice_bytes or step.update.slice_bytes
 
