@@ -20,7 +20,8 @@ Group = dict[str, Any]
 _CALL_SECONDS = 1e-4
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 # Above the size at which 8-bit optimizers start to quantise, and cut into slices below it.
-_PROBE_SHAPE, _PROBE_SLICE_ROWS, _PROBE_STEPS, _PROBE_TENSORS = (96, 64), 40, 6, 4
+_PROBE_ROWS, _PROBE_COLUMNS, _PROBE_SLICE_ROWS = 96, 64, 40
+_PROBE_STEPS, _PROBE_TENSORS = 6, 4
 
 
 class Partial:
@@ -115,7 +116,9 @@ def _table_of_parameters(optimizer: Optimizer) -> str:
 
 def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> OptimizerTraits:
     name, generator = type(optimizer).__name__, torch.Generator().manual_seed(0)
-    start = [torch.randn(_PROBE_SHAPE, generator=generator).to(device) for _ in range(_PROBE_TENSORS)]
+    # The probe's memory counts against the budget, and torch's own optimizers act alike at any size.
+    shape = _PROBE_ROWS, 4 if type(optimizer).__module__.startswith("torch.optim") else _PROBE_COLUMNS
+    start = [torch.randn(shape, generator=generator).to(device) for _ in range(_PROBE_TENSORS)]
     whole, sliced = (_like(optimizer, group, [t.clone().requires_grad_() for t in start]) for _ in range(2))
     weights, pieces = whole.param_groups[0]["params"], sliced.param_groups[0]["params"]
     states = [
@@ -126,8 +129,8 @@ def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> Optimize
     for step in range(_PROBE_STEPS):
         for index, (weight, piece) in enumerate(zip(weights, pieces, strict=True)):
             # Rows and tensors of unequal scale expose norms taken over either.
-            scale = (index + 1) * torch.linspace(0.1, 3, _PROBE_SHAPE[0]).unsqueeze(1)
-            weight.grad = (torch.randn(_PROBE_SHAPE, generator=generator) * scale).to(device)
+            scale = (index + 1) * torch.linspace(0.1, 3, _PROBE_ROWS).unsqueeze(1)
+            weight.grad = (torch.randn(shape, generator=generator) * scale).to(device)
             for row, state in states[index].items():
                 part = piece.detach()[row : row + _PROBE_SLICE_ROWS]
                 part.grad = weight.grad[row : row + _PROBE_SLICE_ROWS].clone()

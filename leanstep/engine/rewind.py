@@ -63,8 +63,9 @@ class Rewinder:
 
     def copy_again(self) -> list[Tensor]:
         """Allocating a copy of each buffer would delay the start of every step."""
-        if self._copies is None or self._layout != [tensor.shape for tensor in self.copied]:
-            self._layout = [tensor.shape for tensor in self.copied]
+        layout = list(map(Tensor.numel, self.copied))
+        if self._copies is None or layout != self._layout:
+            self._layout = layout
             self._copies = copies_of(self.copied)
             self._batches = list(
                 zip(internals.by_kind(self._copies), internals.by_kind(self.copied), strict=True)

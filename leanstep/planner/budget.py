@@ -18,6 +18,8 @@ class Limits:
     host: int | None = None
     taken: int = 0  # of the budget, by other tensors in this process or by other processes
 
+    is_all_free: bool = False  # the budget is simply what was free, so no cap is needed
+
     @property
     def room(self) -> int:
         return max(1, self.budget - self.taken)
@@ -47,4 +49,4 @@ def resolve_limits(
     if host is None and hardware.is_cuda and hardware.present:
         host = int(available_host_bytes() * _HOST_SHARE) + held
     free = free_bytes(hardware, where, held)
-    return Limits(size or free, host, max(0, size - free) if size and hardware.is_cuda else 0)
+    return Limits(size or free, host, max(0, size - free) if size and hardware.is_cuda else 0, not size)

@@ -25,10 +25,14 @@ class Shape:
 
     @classmethod
     def of(cls, batch: Any, context: Any) -> "Shape":
-        tensors = trees.tensors_in(batch)
+        found = {
+            path: [leaf] if isinstance(leaf, Tensor) else trees.tensors_in(leaf)
+            for path, leaf in trees.leaves(batch).items()
+        }
+        tensors = [tensor for held in found.values() for tensor in held]
         if len(tensors) > _MOST_TENSORS:
             return cls((context, type(batch)), ((len(tensors),), (sum(t.numel() for t in tensors),)))
-        keys = tuple(path for path, leaf in trees.leaves(batch).items() if isinstance(leaf, Tensor))
+        keys = tuple(path for path, held in found.items() if held)
         kind = (context, keys, tuple((tensor.dtype, tensor.dim()) for tensor in tensors))
         return cls(kind, tuple(tuple(tensor.shape) for tensor in tensors))
 

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -48,9 +49,9 @@ class Failure:
         )
 
 
-def _children(modules: list[torch.nn.Module]) -> int:
+def _children(parents: list[torch.nn.Module]) -> int:
     """Changes when a module is replaced."""
-    return hash(tuple([child for module in modules for child in internals.own_children(module)]))
+    return hash(tuple(chain.from_iterable(map(internals.own_children, parents))))
 
 
 class Runner:
@@ -64,6 +65,7 @@ class Runner:
         self._violations: Counter[str] = Counter()
         self._parameters: list[torch.Tensor] = []
         self._modules: list[torch.nn.Module] = []
+        self._parents: list[torch.nn.Module] = []
         self._contexts: set[Any] = set()
         self._traced_calls: set[Any] = set()
         self._structure: Any = None
@@ -82,7 +84,8 @@ class Runner:
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
         shape, failure = Shape.of(batch, self._context(train)), None
         failed: Counter[Plan] = Counter()
-        with capped(self.device.where, self.chooser.limits.budget):
+        limits = self.chooser.limits
+        with capped(self.device.where, None if limits.is_all_free else limits.budget):
             for _ in range(_MOST_ATTEMPTS):
                 route = self._routes.find(shape) or self._plan(batch, shape, train, headroom=failure is None)
                 if failed[route.plan] >= _MOST_FAILURES_OF_ONE_PLAN:
@@ -100,9 +103,10 @@ class Runner:
     def _context(self, train: bool) -> Any:
         """What a plan depends on besides the batch."""
         optimized = sum(len(group["params"]) for group in self.workload.optimizer.param_groups)
-        if (optimized, _children(self._modules)) != self._structure:
+        if (optimized, _children(self._parents)) != self._structure:
             self._parameters, self._modules = self.workload.parameters(), list(self.workload.model.modules())
-            self._structure = optimized, _children(self._modules)
+            self._parents = [module for module in self._modules if internals.own_children(module)]
+            self._structure = optimized, _children(self._parents)
         modes = bytes([module.training for module in self._modules])
         context = (
             train,
