@@ -25,7 +25,7 @@ from leanstep.memory.target import Target, current_target
 from leanstep.memory.twins import Twins
 from leanstep.workload import Workload
 
-LONGEST_STEP = 250_000  # operators in one forward pass, backward pass and update, views included
+LONGEST_STEP = 200_000  # operators in one forward pass, backward pass and update, views included
 _OPERATORS_TO_BLAME_A_GUESS = 3
 
 
