@@ -86,7 +86,7 @@ def main():
         for (name, precision), budgets in BUDGETS.items()
         for gib in budgets
     ]
-    rows = list(run_forked(jobs, processes=16, gib=76, seconds=options.seconds))
+    rows = list(run_forked(jobs, processes=12, gib=72, seconds=options.seconds))
     for row in rows:
         outcome = row.get("error") or (f"ran, {row['waste']:.1%} unused" if row["fits"] else "does not fit")
         print(f"{row['workload']:21}{row['precision']:5}{row['gib']:5g} GiB  {outcome}")

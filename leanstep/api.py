@@ -99,7 +99,9 @@ def plan_workload(
     where: torch.device | None = None,
 ) -> Report:
     """`baseline` is a script's own loop, which then stands in for the textbook one."""
-    options = Options(mixed_precision, allow_inexact_split, ranks=ranks, own_micro_batch=own_micro_batch)
+    options = Options(
+        mixed_precision, allow_inexact_split, ranks=ranks, explains=True, own_micro_batch=own_micro_batch
+    )
     where = where or (resolve_device(hardware.kind) if hardware.present else None)
     hardware = calibrated(hardware, where) if where else hardware
     limits = resolve_limits(budget, host_memory, hardware, where)

@@ -65,6 +65,7 @@ class Updater:
         self._bucket: list[Tensor] = []
         self._bucket_bytes = 0
         self._staging: dict[tuple[int, str], Tensor] = {}
+        self._views: dict[Any, Tensor] = {}  # of the staging buffers; most slices have the same shape
         self._turn = 0
 
     # Made when first used, which is after the forward pass has been queued.
@@ -105,6 +106,7 @@ class Updater:
         self.in_flight.drain()
         self.device.join()
         self._staging.clear()
+        self._views.clear()
 
     def _step_whole(self) -> None:
         parameters = [p for p in self._groups if p.grad is not None]
@@ -204,7 +206,8 @@ class Updater:
         rows = min(total - job.next_row, self._slice_rows(parameter, axis))
 
         def part(tensor: Tensor) -> Tensor:
-            return tensor.detach().narrow(axis, job.next_row, rows) if rows < total else tensor.detach()
+            tensor = tensor.detach() if tensor.requires_grad or rows == total else tensor
+            return tensor.narrow(axis, job.next_row, rows) if rows < total else tensor
 
         old = self.optimizer.state.get(parameter, {})
         homes = {key: part(value) for key, value in old.items() if per_element(value, parameter)}
@@ -276,13 +279,17 @@ class Updater:
             if buffer is None or len(buffer) < size:
                 if buffer is not None:
                     self.device.join()
+                    self._views.clear()
                 buffer = torch.empty(
                     max(size, self._slice_bytes), dtype=torch.uint8, device=self.device.where
                 )
                 self._staging[lane, key] = marks.label(buffer, "workspaces")
                 with self.device.lane(f"update{lane}", after=self.device.signal()):
                     pass  # the main stream may still be using this memory
-            operands[key] = shaped_like(buffer, homes[key])
+            layout = (id(buffer), homes[key].shape, homes[key].stride(), homes[key].dtype)
+            if layout not in self._views:
+                self._views[layout] = shaped_like(buffer, homes[key])
+            operands[key] = self._views[layout].detach() if key == _WEIGHT else self._views[layout]
         return operands, uploads
 
     def _new_home(self, job: _Job, dtype: torch.dtype) -> Tensor:

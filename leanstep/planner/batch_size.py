@@ -15,11 +15,11 @@ from leanstep.plans import Plan
 from leanstep.report import BatchScaling
 from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.base import Declined
-from leanstep.strategies.registry import STRATEGIES
 from leanstep.survey.cuts import guess_axes
 
 _LARGEST_FACTOR = 4096  # times the batch; beyond it no limit is reported
-_MOST_TRACES = 6
+_MOST_TRACES = 4
+_FOR_ACTIVATIONS = ("mixed_precision", "sliced_loss", "sparse_products", "activation_checkpointing")
 _CUT = GradientAccumulation.name
 
 
@@ -78,13 +78,13 @@ def _with_rows(batch: Any, axes: Axes, size: int) -> Any:
 
 
 def _strongest(planner: Planner, decision: Decision) -> Plan:
-    plan, outcome = decision.plan.using("expandable_segments", None), planner.predictor.outcome
-    for name, kind in STRATEGIES.items() if decision.fits else ():
+    """The chosen plan, with everything that lowers what grows with the batch."""
+    plan = strongest = decision.plan.using("expandable_segments", None)
+    for name in _FOR_ACTIVATIONS if decision.fits else ():
         offer = decision.declined.get(name) or planner.offer(name)
-        if kind.role in ("switch", "dial") and not isinstance(offer, Declined):
-            trial = plan.using(name, offer[0][-1])
-            plan = trial if outcome(trial).peak <= outcome(plan).peak else plan
-    return plan
+        if not isinstance(offer, Declined):
+            strongest = strongest.using(name, offer[0][-1])
+    return min(strongest, plan, key=lambda trial: planner.predictor.outcome(trial).peak)
 
 
 def _largest(
@@ -98,7 +98,7 @@ def _largest(
     for _ in range(_MOST_TRACES):
         low = max((size for size, fit in verdicts.items() if fit), default=0)
         high = min((size for size, fit in verdicts.items() if not fit and size > low), default=None)
-        if high is not None and high - low <= max(1, low // 50):
+        if high is not None and high - low <= max(1, low // 20):
             break
         if low >= rows * _LARGEST_FACTOR:
             return None
@@ -108,7 +108,7 @@ def _largest(
             (first, near), (second, far) = ((s, known[s].peak) for s in traced)
             slope = (far - near) / (second - first)
             size = int(first + (0.96 * room - near) / slope) if slope > 0 else 1 if not low else 16 * low
-        step = max(1, low // 50)
+        step = max(1, low // 20)
         size = max(low + step, min(size, rows * _LARGEST_FACTOR if high is None else high - step))
         known[size] = at(size)
         verdicts[size] = fits(known[size])

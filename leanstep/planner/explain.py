@@ -30,8 +30,10 @@ def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None)
         for tried, outcome in predictor.outcomes.items()
         if not outcome.error
     ]
-    source, chosen = predictor.stage.source, predictor.trace(plan, attribute=True)
-    textbook = planner.baseline and predictor.trace(planner.options.base, attribute=True, textbook=True)
+    source, chosen, textbook = predictor.stage.source, decision.trace, planner.baseline
+    if not planner.options.explains or source == "measured":
+        chosen = predictor.trace(plan, attribute=True)
+        textbook = textbook and predictor.trace(planner.options.base, attribute=True, textbook=True)
     baseline = own_loop or textbook or chosen
     cap = limits.room if decision.fits else None
     report = _report(baseline, hardware, limits, source)

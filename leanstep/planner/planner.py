@@ -16,7 +16,7 @@ from leanstep.memory.footprint import safety_margin
 from leanstep.memory.phantoms import is_phantom
 from leanstep.planner.budget import Limits
 from leanstep.planner.predictor import Outcome, Predictor, first_sentence
-from leanstep.planner.search import Ladder, Search
+from leanstep.planner.search import EFFORT, Ladder, Search
 from leanstep.planner.stage import RealStage, Stage
 from leanstep.plans import Plan
 from leanstep.report import Report
@@ -40,6 +40,7 @@ class Options:
     compile: bool = False
     ranks: int = 1
     train: bool = True
+    explains: bool = False  # a report will follow, so the traces that it needs are made once
     own_micro_batch: int | None = None  # of a script that accumulates already
 
     def __post_init__(self) -> None:
@@ -82,11 +83,14 @@ class Planner:
         """`device` is where the step can be measured, should it need real values."""
         self.hardware, self.options = hardware, options
         self.assumptions: list[str] = []
+        self._effort = EFFORT
         self._offers: dict[str, list[Ladder] | Declined] = {}
         self._traits = optimizer_traits(workload.optimizer, device.where if device else torch.device("cpu"))
         self.predictor = self._predictor(workload, Stage(hardware))
         try:
-            self.baseline: Trace | None = self.predictor.trace(options.base, textbook=True)
+            self.baseline: Trace | None = self.predictor.trace(
+                options.base, textbook=True, attribute=options.explains
+            )
         except Declined as declined:
             raise UsageError(
                 f"mixed_precision={options.mixed_precision!r} cannot be used. {declined.reason}"
@@ -170,7 +174,7 @@ class Planner:
         declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
         if self.options.compile:
             base = self._compiled(base)
-        withheld = 0
+        withheld, self._effort = 0, EFFORT
         for _ in range(_MOST_CORRECTIONS):
             plan = self._search(base, replace(limits, taken=limits.taken + withheld), declined)
             decision = self.judge(plan.using(_EXPANDABLE, {} if expands else None), limits, declined)
@@ -180,6 +184,7 @@ class Planner:
             # Two steps from a cold start fragment the allocator differently from the one that was searched.
             withheld = limits.room - self._need(searched.trace) + max(decision.need - limits.room, 0)
             withheld += limits.room // 200
+            self._effort = 0
         return decision
 
     def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
@@ -194,7 +199,15 @@ class Planner:
                 elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
                     ladders[name] = [offer[0][offer[0].index(base.strategies[name]) :]]
             limit = limits.room - safety_margin(self.baseline or Trace(), self.hardware, limits.room)
-            engine = Search(self.predictor, ladders, base, lambda o: self.fits(o, limits.room), limit, limits)
+            engine = Search(
+                self.predictor,
+                ladders,
+                base,
+                lambda o: self.fits(o, limits.room),
+                limit,
+                limits,
+                self._effort,
+            )
             plan = engine.run()
             return plan, engine.fits(plan)
 
@@ -238,7 +251,7 @@ class Planner:
     def judge(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined] | None = None) -> Decision:
         """Trace two whole steps under the plan, and add expandable segments if they are needed."""
         strategies_of(plan)
-        trace = self.predictor.trace(plan)
+        trace = self.predictor.trace(plan, attribute=self.options.explains)
         cap = limits.room - safety_margin(trace, self.hardware, limits.room)
         if self._can_expand and _EXPANDABLE not in plan:
             # Under a cap the allocator would get by through releasing its cache, at a cost on every step.

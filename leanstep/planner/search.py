@@ -14,8 +14,7 @@ from leanstep.plans import Plan, Settings
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 
 Ladder = Sequence[Settings]
-_EFFORT = 150_000  # traced operators, after which a plan that fits is no longer refined
-_LEAST_TRACES = 14  # however long the step is
+EFFORT = 80_000  # traced operators, after which a plan that fits is no longer refined
 _TIE = 1.005
 _WORTH_TRYING = 0.97  # a plan that cannot beat this share of the best time is not looked into
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
@@ -35,6 +34,7 @@ class Search:
         fits: Callable[[Outcome], bool],
         limit: int,
         limits: Limits,
+        effort: int,
     ) -> None:
         """`base` holds what every plan must have. A ladder of one of its strategies starts from there."""
         self._predictor, self._ladders, self._base = predictor, ladders, base
@@ -43,7 +43,7 @@ class Search:
         self._cap = limits.room
         self._costs: dict[Plan, float] = {}
         self._verdicts: dict[Plan, bool] = {}
-        self._start = predictor.operators
+        self._deadline = predictor.operators + effort
 
     def fits(self, plan: Plan) -> bool:
         if plan not in self._verdicts:
@@ -74,7 +74,7 @@ class Search:
         return [name for name in self._ladders if STRATEGIES[name].role in roles]
 
     def _tired(self) -> bool:
-        return self._predictor.operators - self._start > _EFFORT and len(self._verdicts) > _LEAST_TRACES
+        return self._predictor.operators > self._deadline
 
     def run(self) -> Plan:
         """The fastest plan that fits, or else the smallest."""
@@ -189,8 +189,9 @@ class Search:
     def _simplified(self, plan: Plan) -> Plan:
         """Without the switches that the plan has come to do as well without."""
         for name in self._named("switch", "free"):
-            if name in plan:
+            if name in plan and name not in self._base:
                 plan = self._milder(plan, plan.using(name, self._ladders[name][0][0]))
+            if name in plan and name not in self._base and not self._tired():
                 plan = self._milder(plan, plan.using(name, None))
         return plan
 
