@@ -34,7 +34,9 @@ class SharedPlanner(Planner):
 
     def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
         """Sharding the weights changes what every other strategy is worth, so each side is searched."""
-        judge = Search(self.predictor, {}, base, lambda o: self.fits(o, limits.room), limits.room, limits)
+        judge = Search(
+            self.predictor, {}, base, lambda o: self.fits(o, limits.room), limits.room, limits, effort=0
+        )
 
         def added(plan: Plan, name: str) -> Plan | None:
             offer = declined.get(name) or self.offer(name)

@@ -29,7 +29,7 @@ def arm(module, phase, action):
     def hook(_, __, output):
         if phase == "forward":
             fire()
-        elif output.requires_grad:
+        elif output.requires_grad and pending and not leanstep.marks.simulated():
             output.register_hook(fire)
 
     module.register_forward_hook(hook)
