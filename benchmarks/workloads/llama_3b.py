@@ -7,10 +7,18 @@ BATCH_SIZE = 4
 
 
 def build_model():
-    return LlamaForCausalLM(LlamaConfig(
-        hidden_size=3072, num_hidden_layers=28, num_attention_heads=24, num_key_value_heads=8,
-        intermediate_size=8192, vocab_size=128_256, tie_word_embeddings=True, use_cache=False,
-    ))
+    return LlamaForCausalLM(
+        LlamaConfig(
+            hidden_size=3072,
+            num_hidden_layers=28,
+            num_attention_heads=24,
+            num_key_value_heads=8,
+            intermediate_size=8192,
+            vocab_size=128_256,
+            tie_word_embeddings=True,
+            use_cache=False,
+        )
+    )
 
 
 def build_batch(batch_size):
