@@ -1,4 +1,4 @@
-"""The independent truth: a plain PyTorch loop, and the profiler's count of live bytes."""
+"""The independent truth: a plain PyTorch loop."""
 
 import copy
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from leanstep import LeanTrainer
+from tests.profiled import profiled_peak
 
 
 def sgd(model):
@@ -39,18 +40,6 @@ class Run:
         return distance(mine, theirs) / distance(mine, self.start)
 
 
-def cpu_peak(action):
-    """The most bytes that `action` adds to those alive before it."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as log:
-        action()
-    events = [event for event in log.profiler.kineto_results.events() if event.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return peak
-
-
 def resident(model, optimizer):
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     state = [v for s in optimizer.state.values() for v in s.values() if isinstance(v, torch.Tensor)]
@@ -66,7 +55,7 @@ def _train(run, step, make_batch, steps, measure, device):
         if not (measure and index == steps - 1):
             one()
         elif device == "cpu":
-            run.peak = resident(run.model, run.optimizer) + cpu_peak(one)
+            run.peak = resident(run.model, run.optimizer) + profiled_peak(one)
         else:
             others = torch.cuda.memory_allocated() - _on_device(run)
             torch.cuda.reset_peak_memory_stats()

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,9 +31,13 @@ def held_tensors(workload: Workload, batch: Any = None) -> list[Tensor]:
 
 
 def bytes_on(tensors: Iterable[Tensor], kind: str) -> int:
+    return sum(_sizes_on(tensors, kind))
+
+
+def _sizes_on(tensors: Iterable[Tensor], kind: str) -> list[int]:
     """A view counts by its own size: a batch may be a slice of a whole data set."""
     dense = (tensor for tensor in tensors if tensor.device.type == kind and tensor.layout == torch.strided)
-    return sum({t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in dense}.values())
+    return list({t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in dense}.values())
 
 
 @contextmanager
@@ -52,14 +57,23 @@ def metered(workload: Workload, batch: Any, where: torch.device, found: list[Foo
     elif internals.profiler_is_running():  # there can be only one, and it is the user's
         yield
     else:
-        resident = bytes_on(held_tensors(workload, batch), "cpu")
+        resident = _sizes_on(held_tensors(workload, batch), "cpu")
         with internals.cpu_allocations() as changes:
             yield
-        live = peak = resident
-        for change in changes:
+        peak = _peak(resident, changes)
+        found.append(Footprint("measured", peak, peak))
+
+
+def _peak(resident: list[int], changes: list[int]) -> int:
+    """The profiler also reports releases of whatever an earlier profile saw, which was not counted here."""
+    held = Counter(resident)
+    live = peak = sum(resident)
+    for change in changes:
+        if change > 0 or held[-change]:
+            held[abs(change)] += 1 if change > 0 else -1
             live += change
             peak = max(peak, live)
-        found.append(Footprint("measured", peak, peak))
+    return peak
 
 
 def highest(footprints: list[Footprint]) -> Footprint:

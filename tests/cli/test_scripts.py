@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from leanstep.cli import isolation
+from tests.profiled import profiled_peak
 
 SCRIPTS = Path(__file__).parent / "scripts"
 ON_CPU = ("--device", "cpu", "--json")
@@ -64,14 +64,6 @@ def apply(diff, path):
         assert lines[start - 1 : start - 1 + len(old)] == old
         lines[start - 1 : start - 1 + len(old)] = new
     Path(path).write_text("\n".join(lines) + "\n")
-
-
-def profiled_peak(run):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        run()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Small workloads, and the profiler's count of CPU tensor bytes as an independent truth."""
+"""Small workloads, and ways to look into their traces."""
 
 import torch
 from torch import nn
@@ -21,18 +21,6 @@ def workload_of(model=None, batch=None, loss_fn=mean_square, optimizer=torch.opt
         model = nn.Sequential(nn.Linear(256, 512), nn.BatchNorm1d(512), nn.Dropout(), nn.Linear(512, 256))
     batch = torch.randn(512, 256) if batch is None else batch
     return Workload(model, optimizer(model.parameters(), **options), loss_fn, batch)
-
-
-def profiled_peak(action):
-    """The most bytes that `action` holds at once, besides what was there before."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        action()
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return peak
 
 
 def allocations(trace, **fields):

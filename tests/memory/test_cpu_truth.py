@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.predicted import plain_steps, trace_of
 from leanstep.memory.footprint import peak_bytes
 from leanstep.memory.recorder import record
-from tests.memory.support import CPU, profiled_peak, workload_of
+from tests.memory.support import CPU, workload_of
+from tests.profiled import profiled_peak
 
 
 def convolutions():

@@ -1,6 +1,7 @@
 """The CUDA rules, against what an H100 really did. benchmarks/record.py made the recordings."""
 
 import statistics
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -49,7 +50,9 @@ def test_reference_workloads(row):
 )
 def test_other_architectures(row):
     predicted = footprint(trace_of_row(row, H100), H100).peak_allocated_bytes
-    assert predicted == pytest.approx(row["peak_allocated_bytes"], rel=0.02)
+    # Another release of transformers is other code than what was recorded.
+    tolerance = 0.02 if version("transformers").startswith("5.17.") else 0.05
+    assert predicted == pytest.approx(row["peak_allocated_bytes"], rel=tolerance)
 
 
 # Where the prediction is known to be off by more: cuDNN's choices, and formulas that autograd changes

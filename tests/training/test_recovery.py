@@ -13,7 +13,8 @@ from torch import nn
 from leanstep import DoesNotFitError, LeanTrainer, UpdateInterruptedError
 from leanstep.planner.planner import Planner
 from tests import models
-from tests.plain import adamw, cpu_peak, lean, plain, resident, sgd
+from tests.plain import adamw, lean, plain, resident, sgd
+from tests.profiled import profiled_peak
 
 NOISY = models.classifier(rows=512, extra=lambda: [nn.BatchNorm1d(64), nn.Dropout(0.3)])
 CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
@@ -107,14 +108,14 @@ def test_varying_lengths_share_plans_and_short_batches_stay_plain(monkeypatch):
     assert len(decisions) <= 12
     assert any(decision.plan.strategies.keys() <= {"lean_update", "sliced_loss"} for decision in decisions)
     longest = case()[1](lengths.index(max(lengths)))
-    assert resident(run.model, run.optimizer) + cpu_peak(lambda: run.trainer.step(longest)) <= budget
+    assert resident(run.model, run.optimizer) + profiled_peak(lambda: run.trainer.step(longest)) <= budget
 
 
 def test_evaluation_fits_the_budget_too():
     run = lean(models.classifier(rows=64, extra=lambda: [nn.BatchNorm1d(64)]), budget="1MiB")
     loader, losses = [models.labelled(4096)(7)], []
     run.trainer.evaluate(loader)
-    assert cpu_peak(lambda: losses.append(run.trainer.evaluate(loader))) < 2**20
+    assert profiled_peak(lambda: losses.append(run.trainer.evaluate(loader))) < 2**20
     assert run.model.training
     assert losses[0] == pytest.approx(models.classify(run.model.eval(), loader[0]).item(), rel=1e-5)
 

@@ -257,3 +257,19 @@ def test_an_optimizer_that_clips_inside_is_not_elementwise():
 
     with pytest.raises(UsageError, match="not element-wise"):
         lean(CASE, optimizer=lambda model: Clipping(model.parameters()), plan={"lean_update": {}})
+
+
+def test_the_measured_peak_is_not_lowered_by_what_an_earlier_profile_saw():
+    with torch.autograd.profiler.profile(profile_memory=True):
+        stale = [torch.empty(2**22)]
+
+    def loss_fn(model, batch):
+        stale.clear()
+        return models.classify(model, batch)
+
+    peaks = [
+        lean(models.classifier(500, loss_fn=f), steps=1).trainer.peak_bytes
+        for f in (loss_fn, models.classify)
+    ]
+    assert not stale
+    assert peaks[0] == peaks[1]

@@ -7,13 +7,13 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import leanstep
 from leanstep.trace import Allocation
 from leanstep.watcher import watching
+from tests.profiled import profiled_peak
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -43,14 +43,15 @@ def troubles(watcher):
 
 
 def test_the_peak_is_the_profilers_and_the_training_is_unchanged():
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        plain, optimizer = build()
+    trained = []
+
+    def train():
+        model, optimizer = build()
         for _ in range(3):
-            train_step(plain, optimizer)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    truth = (
-        torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max().item()
-    )
+            train_step(model, optimizer)
+        trained.append(model)
+
+    truth, (plain,) = profiled_peak(train), trained
 
     model, optimizer = build()
     with leanstep.watch(device="cpu") as watcher:
