@@ -107,3 +107,14 @@ def tensors_in(node: Any) -> list[torch.Tensor]:
 
 def describe(path: Path, root: str = "batch") -> str:
     return root + "".join(f"[{key!r}]" for key in path)
+
+
+def flat_tensors(*values: Any) -> list[torch.Tensor]:
+    """Operators take tensors and flat lists of them."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += flat_tensors(*value)
+    return found

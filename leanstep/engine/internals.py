@@ -183,6 +183,15 @@ def no_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def no_autocast() -> Any:
+    return torch._C._DisableAutocast()
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """False for a subclass that runs operators its own way."""
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -37,13 +37,24 @@ class _Input:
         self.fetch, self.requires_grad = fetch, requires_grad
 
 
+@contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """The cache would hold every weight's half-precision copy until the forward pass ends."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
 class Recomputation:
     """Recomputes blocks of one step."""
 
     def __init__(self, step: Step, strategy: str, memo: Callable[[], Memo] | None = None) -> None:
         self.step, self.strategy, self.memo = step, strategy, memo
         self._calls: list[_Call] = []
-        step.around_piece.append(self._piece)
+        step.around_piece += [without_autocast_cache, self._piece]
 
     def add(self, block: Block, effects: Effects) -> None:
         rewinders: list[Rewinder] = []
@@ -63,13 +74,9 @@ class Recomputation:
 
     @contextmanager
     def _piece(self) -> Iterator[None]:
-        # Autocast's cache would hold every weight's half-precision copy until the forward pass ends.
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
         try:
             yield
         finally:
-            torch.set_autocast_cache_enabled(cached)
             # A call can be part of a cycle through the graph, which the collector cannot see.
             while self._calls:
                 self._calls.pop().forget()

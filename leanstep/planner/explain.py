@@ -12,7 +12,7 @@ from leanstep.planner.predictor import Outcome
 from leanstep.planner.timing import remapping_seconds, step_seconds
 from leanstep.plans import Plan
 from leanstep.report import Candidate, Footprint, Report, Source, StrategyRow
-from leanstep.strategies.base import Declined
+from leanstep.strategies.base import Declined, counted
 from leanstep.strategies.expandable_segments import ExpandableSegments
 from leanstep.strategies.registry import STRATEGIES
 from leanstep.strategies.set_to_none import SetToNone
@@ -101,7 +101,11 @@ def timed_footprint(
 def summary(plan: Plan) -> str:
     def brief(settings: dict[str, object]) -> str:
         parts = [
-            f"{len(value)} blocks" if isinstance(value, list) else key if value is True else f"{key} {value}"
+            counted(len(value), "block")
+            if isinstance(value, list)
+            else key
+            if value is True
+            else f"{key} {value}"
             for key, value in settings.items()
             if value is not False
         ]

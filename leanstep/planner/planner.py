@@ -209,6 +209,10 @@ class Planner:
                 self._effort,
             )
             plan = engine.run()
+            for name in names:
+                is_barred = name in declined and declined[name] is not self._offers.get(name)
+                if STRATEGIES[name].role == "dial" and name not in base and not is_barred:
+                    plan = engine.run_with_reserves(plan, name)
             return plan, engine.fits(plan)
 
         searched = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]

@@ -11,12 +11,14 @@ from leanstep.planner.budget import Limits
 from leanstep.planner.predictor import NEVER, Outcome, Predictor
 from leanstep.planner.timing import remapping_seconds
 from leanstep.plans import Plan, Settings
+from leanstep.strategies.base import Strategy
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 
 Ladder = Sequence[Settings]
 EFFORT = 80_000  # traced operators, after which a plan that fits is no longer refined
 _TIE = 1.005
 _WORTH_TRYING = 0.97  # a plan that cannot beat this share of the best time is not looked into
+_WORTH_A_FORWARD_PASS = 1.3
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
 # runs, and where lower precision rarely pays.
 _RELUCTANCE = {
@@ -62,13 +64,17 @@ class Search:
         return self._costs[plan]
 
     def _cost(self, plan: Plan) -> float:
-        outcome, survey = self._outcome(plan), self._predictor.survey
+        outcome = self._outcome(plan)
         cost = outcome.seconds
-        if survey.hardware.is_cuda and outcome.trace is not None and self.fits(plan):
+        if self._predictor.hardware.is_cuda and outcome.trace is not None and self.fits(plan):
             cost += remapping_seconds(outcome.trace, self._cap)
-        for strategy in strategies_of(plan) if not self._outcome(plan).error else ():
-            cost *= strategy.reluctance * _RELUCTANCE[survey.hardware.kind].get(strategy.numerics(survey), 1)
+        for strategy in strategies_of(plan) if not outcome.error else ():
+            cost *= strategy.reluctance * self._aversion(strategy)
         return cost
+
+    def _aversion(self, strategy: Strategy) -> float:
+        survey = self._predictor.survey
+        return _RELUCTANCE[survey.hardware.kind].get(strategy.numerics(survey), 1)
 
     def _named(self, *roles: str) -> list[str]:
         return [name for name in self._ladders if STRATEGIES[name].role in roles]
@@ -97,6 +103,33 @@ class Search:
         if not self.fits(best):
             return self._trimmed(best)
         return self._simplified(self._refine(best, start))
+
+    def run_with_reserves(self, best: Plan, name: str) -> Plan:
+        """Search again with a strategy's reserve, if `best` is too large or changes the numerics."""
+        probe = best
+        if self.fits(best):
+            for strategy in strategies_of(best):
+                if strategy.name not in self._base and self._aversion(strategy) > _WORTH_A_FORWARD_PASS:
+                    probe = probe.using(strategy.name, None)
+            if probe == best:
+                return best
+        families = [[s.settings() for s in f] for f in STRATEGIES[name].reserves(self._predictor.survey)]
+        if not families:
+            return best
+
+        def peak(index: int) -> int:
+            return self._peak(probe.using(name, families[index][-1]))
+
+        at = len(families) // 2
+        for step in (1, -1):
+            while 0 <= at + step < len(families) and peak(at + step) < peak(at):
+                at += step
+        usual = probe.using(name, self._ladders[name][0][-1]) if name in self._ladders else probe
+        if peak(at) > 0.99 * min(self._peak(usual), self._peak(probe)):
+            return best
+        ladders = {**self._ladders, name: [families[at]]}
+        self._ladders = {name: ladders[name] for name in STRATEGIES if name in ladders}
+        return self._better(best, self.run())
 
     def _speed_up(self, plan: Plan, role: str) -> Plan:
         for name in self._named(role):

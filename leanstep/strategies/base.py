@@ -46,6 +46,11 @@ class Strategy:
         """Families of settings, each mildest first. The first family saves the most. Or raises Declined."""
         raise NotImplementedError
 
+    @classmethod
+    def reserves(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+        """Families for when the others fall short, in an order along which the peak falls and then rises."""
+        return ()
+
     def conflict(self, plan: Plan, survey: Survey) -> str:
         """Why this cannot be used with the rest of the plan; empty if it can."""
         return ""

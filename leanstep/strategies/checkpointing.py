@@ -1,5 +1,6 @@
 """Recompute blocks during backward, instead of keeping what they save."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -12,15 +13,20 @@ from leanstep.engine import internals
 from leanstep.engine.blocks import Block
 from leanstep.engine.recompute import Recomputation
 from leanstep.engine.step import Step
+from leanstep.engine.tape import Taping
 from leanstep.plans import Plan
 from leanstep.snapshot import RandomState, torch_generators
 from leanstep.strategies.base import Declined, Strategy, counted
-from leanstep.survey.observation import flat_tensors
 from leanstep.survey.survey import Survey
+from leanstep.trees import flat_tensors
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _MOST_RUNGS = 96
 _MODE_SLOWDOWN = 3.0
+_SEGMENT_RATIOS = (2, 3, 5, 8, 12, 20, 32)
+_SHARES = 16
+# These move or free tensors behind the operators' back, or hide the operators.
+_WITHOUT_SEGMENTS = ("activation_offload", "weight_streaming", "fsdp", "compile")
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,17 @@ class ActivationCheckpointing(Strategy):
 
     blocks: list[str] | None = None  # None: every block that is found
     keep_products: bool | None = None  # redo only the cheap operators
+    segment_ratio: int | None = None  # recompute runs of operators, in place of blocks
+    share: float | None = None  # of the forward pass, from its start, that is cut into such runs
+
+    def __post_init__(self) -> None:
+        if self.segment_ratio is None:
+            if self.share is not None:
+                raise ValueError("share needs segment_ratio")
+        elif self.blocks is not None or self.keep_products:
+            raise ValueError("segment_ratio goes with neither blocks nor keep_products")
+        elif self.segment_ratio < 1 or not 0 < (1 if self.share is None else self.share) <= 1:
+            raise ValueError("segment_ratio must be at least 1, and share above 0 and at most 1")
 
     @classmethod
     def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
@@ -52,13 +69,27 @@ class ActivationCheckpointing(Strategy):
             ladders.append([cls(_names(blocks), keep_products=True) for blocks in _thinned(whole)])
         return ladders
 
+    @classmethod
+    def reserves(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+        if survey.seen.has_own_checkpoints or not survey.partitioner.total:
+            return ()
+        shares = [*(part / _SHARES for part in range(1, _SHARES)), None]
+        return [[cls(segment_ratio=ratio, share=share) for share in shares] for ratio in _SEGMENT_RATIOS]
+
     def _blocks(self, survey: Survey) -> list[Block]:
         return survey.blocks if self.blocks is None else list(map(survey.block, self.blocks))
 
     def conflict(self, plan: Plan, survey: Survey) -> str:
+        if self.segment_ratio is not None:
+            other = next((name for name in _WITHOUT_SEGMENTS if name in plan), None)
+            return f"runs of operators cannot be recomputed together with {other}" if other else ""
         return next(filter(None, map(survey.partitioner.obstacle, self._blocks(survey))), "")
 
     def apply(self, step: Step, survey: Survey) -> None:
+        if self.segment_ratio is not None:
+            saves = math.inf if self.share is None else self.share * len(survey.seen.saves)
+            Taping(step, self.name, self.segment_ratio, saves)
+            return
         where, taken = step.device.where, set(step.recomputed)
         memo = (lambda: _Products(torch_generators(where))) if self.keep_products else None
         recomputation = Recomputation(step, self.name, memo)
@@ -67,9 +98,14 @@ class ActivationCheckpointing(Strategy):
                 recomputation.add(block, survey.effects(block))
 
     def reach(self, survey: Survey) -> float:
+        if self.segment_ratio is not None:
+            return (self.share or 1) * survey.partitioner.total
         return sum(map(survey.partitioner.saving, self._blocks(survey))) * (0.7 if self.keep_products else 1)
 
     def describe(self, survey: Survey) -> str:
+        if self.segment_ratio is not None:
+            part = "the" if self.share is None else f"the first {self.share:.0%} of the"
+            return f"Recomputes {part} forward pass in runs of operators."
         blocks, whole = self._blocks(survey), set(survey.blocks)
         inner = [block for block in blocks if block not in whole]
         parts = (

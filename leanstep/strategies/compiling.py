@@ -18,8 +18,8 @@ from leanstep.engine.blocks import Block, Forward
 from leanstep.engine.step import Step
 from leanstep.report import Numerics
 from leanstep.strategies.base import Declined, Strategy, counted
-from leanstep.survey.observation import flat_tensors
 from leanstep.survey.survey import Survey
+from leanstep.trees import flat_tensors
 
 _UNFUSED = ("mm", "convolution", "scaled_dot_product")
 

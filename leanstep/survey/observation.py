@@ -21,6 +21,7 @@ from leanstep.engine.device import size_of
 from leanstep.engine.rewind import Effects
 from leanstep.snapshot import Attributes, RandomState, global_generators, reachable_generators
 from leanstep.survey.world import DryRun
+from leanstep.trees import flat_tensors
 
 
 @dataclass
@@ -311,14 +312,3 @@ class _Watcher(internals.TorchDispatchMode):
         traffic = sum(map(size_of, tensors)) / hardware.memory_bandwidth
         rate = hardware.half_flops if hardware.is_cuda else hardware.fp32_flops
         return max(traffic, flops / rate, hardware.seconds_per_operator)
-
-
-def flat_tensors(*values: Any) -> list[Tensor]:
-    """Operators take tensors and flat lists of them."""
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += flat_tensors(*value)
-    return found

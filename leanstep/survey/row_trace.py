@@ -14,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep.engine import internals
 from leanstep.engine.denominators import LABEL_LOSSES, Denominators, Line, caller_line, loss_arguments
-from leanstep.survey.observation import flat_tensors
 from leanstep.survey.row_rules import RowRules, Use
 from leanstep.survey.tags import Mixed, Rows, Tag, Total, counted_at
 from leanstep.survey.total_rules import TotalRules
+from leanstep.trees import flat_tensors
 
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 _EXPORTS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})

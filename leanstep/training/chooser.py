@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from leanstep.engine.device import Device
+from leanstep.engine.faults import PlanViolation
 from leanstep.errors import UsageError
 from leanstep.planner.budget import Limits, free_bytes
 from leanstep.planner.measure import bytes_on, held_tensors
@@ -105,10 +106,13 @@ class Chooser:
                 decision = planner.judge(
                     Plan({**planner.options.base.strategies, **self.given.strategies}), limits
                 )
-            except Declined as declined:
+            except (Declined, PlanViolation) as error:
                 if first:
+                    reason = (
+                        error.reason if isinstance(error, Declined) else f"It would not be exact: {error}."
+                    )
                     raise UsageError(
-                        f"The plan's {declined.strategy} cannot be used. {declined.reason} "
+                        f"The plan's {error.strategy} cannot be used. {reason} "
                         "Take it out of the plan, or pass no plan."
                     ) from None
             else:
@@ -151,6 +155,7 @@ class Chooser:
 
 
 def _parts(plan: Plan, train: bool) -> set[Any]:
-    """What a verification vouches for: each strategy, and each block that it wraps."""
+    """What a verification vouches for: each strategy, each kind of setting, and each block that it wraps."""
     blocks = {(name, b) for name, settings in plan.strategies.items() for b in settings.get("blocks", ())}
+    blocks |= {(name, (key,)) for name, settings in plan.strategies.items() for key in settings}
     return {(train, part) for part in ("the step", *plan.strategies, *blocks)}

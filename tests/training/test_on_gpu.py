@@ -36,6 +36,7 @@ RACY = {
     "part of a table": FUSED | {"optimizer_offload": {"share": 0.85}, "sliced_loss": {}},
     "activations": FUSED | {"activation_offload": {}},
     "selective": FUSED | {"activation_checkpointing": {"keep_products": True}},
+    "segments": FUSED | {"activation_checkpointing": {"segment_ratio": 5}, "update_in_backward": {}},
     "everything": SINGLE,
 }
 
@@ -66,6 +67,16 @@ def test_weights_and_peak_under_each_strategy_and_pair(plan, reference):
     assert reference.error(run) < 1e-3
     predicted = run.trainer._runner.record.prediction().peak_allocated_bytes
     # cuBLAS's workspaces were there before the step.
+    assert run.peak == pytest.approx(predicted - 65 * MIB, rel=0.05, abs=6 * MIB)
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_runs_of_operators_replay_dropout_at_the_predicted_peak(autocast):
+    case = models.language(vocabulary=301, width=256, depth=6, rows=16, length=256, dropout=0.1)
+    plan = {"activation_checkpointing": {"segment_ratio": 5}}
+    run = on_gpu(lean, case, plan=plan, mixed_precision="bf16" if autocast else "no", measure=True)
+    assert on_gpu(plain, case, autocast=autocast).error(run) < (0.05 if autocast else 1e-3)
+    predicted = run.trainer._runner.record.prediction().peak_allocated_bytes
     assert run.peak == pytest.approx(predicted - 65 * MIB, rel=0.05, abs=6 * MIB)
 
 
