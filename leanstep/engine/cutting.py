@@ -123,8 +123,10 @@ class Tally:
     def _check(self, loss: Tensor, decisions: dict[Line, list[Any]]) -> None:
         if (path := unjoinable(self._outputs[0], self._outputs[-1], self.cut.outputs)) is not None:
             raise PlanViolation(_STRATEGY, f"{trees.describe(path, 'outputs')} differs from piece to piece")
+        if any(count < 0 for count in self._counted[-1].values()):
+            raise PlanViolation(_STRATEGY, "the loss of a piece divides by a negative sum")
         if self.is_empty():
-            if loss.item() != 0 and math.isfinite(loss.item()):
+            if loss.item() != 0 and not math.isnan(loss.item()):
                 raise PlanViolation(_STRATEGY, "a piece with nothing to count still has a loss")
             return
         for (code, number), taken in decisions.items():

@@ -19,7 +19,9 @@ Site = tuple[Any, int, int]  # the calling code, its line, and which visit this 
 
 LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
 SUMS = frozenset({torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero})
-_MEANS = {torch.mean, Tensor.mean, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div}
+_PLAIN_MEANS = frozenset({torch.mean, Tensor.mean})
+_NAN_MEANS = frozenset({torch.nanmean, Tensor.nanmean})
+_MEANS = {*_PLAIN_MEANS, *_NAN_MEANS, F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.kl_div}
 _REDUCTIONS = frozenset(
     {*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))}
 )
@@ -59,6 +61,11 @@ class Count:
         return max(counted, self.floor) + self.offset
 
 
+def summed(site: Site) -> Site:
+    """Names the sum behind the mean at `site`. The site itself names how many elements it has."""
+    return site[0], site[1], -site[2]
+
+
 def loss_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of `cross_entropy` or `nll_loss`, by name."""
     names = (
@@ -93,6 +100,7 @@ class Denominators(TorchFunctionMode):
         self.sites = sites  # None keeps the count of every reduction to a scalar
         self.counts: dict[Site, Tensor | int] = {}
         self.current: Site | None = None
+        self.in_plain_mean = False
         self.latest: Site | None = None
         self._visits: Counter[tuple[Any, int]] = Counter()
 
@@ -109,12 +117,15 @@ class Denominators(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, caller = kwargs or {}, caller_line()
         self.current = self.latest = site = (*caller, self._visits[caller] + 1)
+        self.in_plain_mean = func in _PLAIN_MEANS
         result = func(*args, **kwargs)
-        self.current = None
+        self.current, self.in_plain_mean = None, False
         if isinstance(result, Tensor) and not result.dim():
             self._visits[caller] += 1
             if self.sites is None or site in self.sites:
                 self.keep(site, func, args, kwargs, result)
+            if self.sites and func in _PLAIN_MEANS and summed(site) in self.sites:
+                self.counts[summed(site)] = _operand(args, kwargs).detach().sum()
         return result
 
     def keep(
@@ -126,8 +137,14 @@ class Denominators(TorchFunctionMode):
         named = loss_arguments(args, kwargs)
         if func in LABEL_LOSSES and not named["target"].is_floating_point():
             self.counts[site] = label_count(named["target"], named["weight"], named["ignore_index"])
+        elif func in _NAN_MEANS:
+            self.counts[site] = (~_operand(args, kwargs).isnan()).sum()
         else:
-            self.counts[site] = next(v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)).numel()
+            self.counts[site] = _operand(args, kwargs).numel()
+
+
+def _operand(args: Any, kwargs: dict[str, Any]) -> Tensor:
+    return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
 def unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:

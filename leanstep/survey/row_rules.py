@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep.engine.denominators import Count, Site
+from leanstep.engine.denominators import Count, Site, summed
 from leanstep.survey.tags import NOTHING, ROWS, Mixed, Rows, Tag, Total, counted_at
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "view_as_real"}
@@ -49,6 +49,7 @@ class Use:
     named: dict[str, Any]
     rows: dict[Tensor, Rows]
     site: Site | None
+    is_plain_mean: bool  # the call at the site
     where: str  # for messages
 
     def of(self, argument: str) -> Rows | None:
@@ -168,7 +169,8 @@ class RowRules:
             return Total(NOTHING, count, ragged=ragged, doubt=use.doubt)
         if ragged:
             return counted_at(None if output.dim() else use.site, use.doubt)
-        return Total(ROWS, doubt=use.doubt)
+        count = Count(summed(use.site)) if use.site and use.is_plain_mean and not output.dim() else None
+        return Total(ROWS, count, scaled=True, doubt=use.doubt)
 
     def _loss(self, use: Use, output: Tensor) -> Tag | None:
         labelled, reduction = use.name.startswith("nll_loss"), use.named["reduction"]

@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep.engine import internals
 from leanstep.engine.denominators import LABEL_LOSSES, Denominators, Line, caller_line, loss_arguments
+from leanstep.survey.quotient_rules import QuotientRules
 from leanstep.survey.row_rules import RowRules, Use
 from leanstep.survey.tags import Mixed, Rows, Tag, Total, counted_at
 from leanstep.survey.total_rules import TotalRules
@@ -40,6 +41,7 @@ class RowTrace(internals.TorchDispatchMode):
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.read: dict[float, Tag] = {}  # what .item() returned
         self.rules, self._totals = RowRules(rows), TotalRules(rows, self.tag_of)
+        self._quotients = QuotientRules(self.rules, self._totals)
         self._rows: WeakIdKeyDictionary = WeakIdKeyDictionary()
         # Kept by storage, so that every view of it is affected too.
         self._others: weakref.WeakKeyDictionary[Any, Total | Mixed] = weakref.WeakKeyDictionary()
@@ -168,6 +170,10 @@ class RowTrace(internals.TorchDispatchMode):
         if "grouped_mm" in name and isinstance(grouped := tags.get(inputs[0]), Rows):
             # The offsets count rows, but only to say which expert each sorted row goes to.
             return replace(grouped, doubt=grouped.doubt or f"{name} {_where()} groups the rows")
+        site = self.sites.current
+        use = Use(name, op, named, {}, site, self.sites.in_plain_mean, _where())
+        if (quotient := self._quotients.apply(use, inputs, tags, output)) is not None:
+            return quotient
         mixed = [tag for tag in tags.values() if isinstance(tag, Mixed)]
         if mixed:
             worst = max(mixed, key=lambda tag: tag.certain)
@@ -177,17 +183,14 @@ class RowTrace(internals.TorchDispatchMode):
             return worst
         rows = {tensor: tag for tensor, tag in tags.items() if isinstance(tag, Rows)}
         if len(rows) < len(tags):
-            tag = None if rows else self._totals.apply(name, named, inputs)
+            is_read = name == "sum" and not output.dim()
+            tag = None if rows else self._totals.apply(name, named, inputs, site if is_read else None)
             if rows:
                 return Mixed(f"{name} {_where()} feeds a statistic of the whole batch back into each row")
             return tag or Mixed(f"{name} {_where()} is not linear in sums over the whole batch")
-        number: Any = named.get("other")
-        scales = name in ("mul", "div") and isinstance(number, int | float) and number
-        if scales and (
-            self._totals.is_row_multiple(abs(number)) or self._totals.is_row_multiple(1 / abs(number))
-        ):
+        if name in ("mul", "div") and self._totals.varies(named.get("other")):
             return Mixed(f"{name} {_where()} scales each row by the size of the batch")
-        return self.rules.apply(Use(name, op, named, rows, self.sites.current, _where()), output)
+        return self.rules.apply(replace(use, rows=rows), output)
 
 
 class _Calls(Denominators):

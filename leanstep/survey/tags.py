@@ -37,6 +37,14 @@ class Mixed:
     certain: bool = True  # False: one row was picked out, and may yet be put back in its place
 
 
+@dataclass(frozen=True, kw_only=True)
+class Quotient(Mixed):
+    """Divided by a count before the sum over rows. It is mixed, unless only linear steps lead to that sum."""
+
+    denominator: Total
+    has_rows: bool  # False for the bare reciprocal
+
+
 Tag = Rows | Total | Mixed
 NOTHING: frozenset[Divisor] = frozenset({"nothing"})
 ROWS: frozenset[Divisor] = frozenset({"rows"})

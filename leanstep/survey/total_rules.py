@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from leanstep.engine.denominators import Count, Site
 from leanstep.survey.tags import NOTHING, ROWS, Mixed, Tag, Total
 
 _KEEP_COUNT = {
@@ -30,15 +31,17 @@ class TotalRules:
         self.saw_size = False
         self.numbers: dict[float, Total] = {}  # counts that left the trace through .item()
 
-    def apply(self, name: str, named: dict[str, Any], inputs: list[Tensor]) -> Tag | None:
-        """The tag of the result, or None if the operator is not linear."""
+    def apply(self, name: str, named: dict[str, Any], inputs: list[Tensor], site: Site | None) -> Tag | None:
+        """The tag of the result, or None if it is not linear. `site` is given for a sum to a scalar."""
         left, right = named.get("self"), named.get("other")
-        first, second = self._tag(left), self._tag(right)
+        first, second = self.tag(left), self.tag(right)
         if name == "copy":
-            return self._tag(named["src"])
+            return self.tag(named["src"])
         if first is not None and second is None:
             if name in _KEEP_COUNT:
                 return first
+            if site is not None and first.divisors == NOTHING and not first.constant:
+                return replace(first, count=Count(site), scaled=False)
             if name in _LINEAR:
                 return replace(first, count=None)
             if name in _FLOORS and first.count and not first.scaled and named.get("max") is None:
@@ -50,18 +53,18 @@ class TotalRules:
                 return _joined([first, second])
             return self._shifted(first or second, right if first else left, name)
         if name in ("stack", "cat"):
-            totals = [tag for tensor in inputs if (tag := self._tag(tensor))]
+            totals = [tag for tensor in inputs if (tag := self.tag(tensor))]
             return _joined(totals, constant=len(totals) < len(inputs))
         if name == "mul" and not (first and second):
             return self._scaled(first or second, right if first else left, dividing=False)
         if name == "div" and first and not named.get("rounding_mode"):
             if second is None:
                 return self._scaled(first, right, dividing=True)
-            if second.count and first.divisors == NOTHING and not _needs_grad(right) and not first.constant:
-                return Total(frozenset({second.count}), doubt=first.doubt or second.doubt)
+            if not _needs_grad(right):
+                return divided(first, second)
         return None
 
-    def _tag(self, value: Any) -> Total | None:
+    def tag(self, value: Any) -> Total | None:
         tag = self.numbers.get(value) if isinstance(value, int | float) else self._tag_of(value)
         return tag if isinstance(tag, Total) else None
 
@@ -77,7 +80,7 @@ class TotalRules:
     def _scaled(self, total: Total | None, factor: Any, *, dividing: bool) -> Tag:
         assert total is not None
         number = abs(_number(factor) or 0)
-        if self.is_row_multiple(number) or (number and self.is_row_multiple(1 / number)):
+        if self.varies(number):
             self.saw_size = True
             shrinks = dividing == self.is_row_multiple(number)
             if total.ragged or total.constant or total.divisors != (NOTHING if shrinks else ROWS):
@@ -85,9 +88,22 @@ class TotalRules:
             return Total(ROWS if shrinks else NOTHING, doubt=total.doubt)
         return replace(total, scaled=True, count=None if _needs_grad(factor) else total.count)
 
+    def varies(self, factor: Any) -> bool:
+        """Whether it is a Python number that grows or shrinks with the batch."""
+        if not isinstance(factor, int | float) or not factor:
+            return False
+        return self.is_row_multiple(abs(factor)) or self.is_row_multiple(1 / abs(factor))
+
     def is_row_multiple(self, number: float) -> bool:
         times = number / self._rows
         return 0.5 < times < 1e9 and abs(times - round(times)) < 1e-6
+
+
+def divided(total: Total, by: Total) -> Total | None:
+    """A sum over a count, or a mean over a mean."""
+    if by.count is None or total.constant or total.divisors != (by.divisors or NOTHING):
+        return None
+    return Total(frozenset({by.count}), doubt=total.doubt or by.doubt)
 
 
 def _joined(totals: list[Total], constant: bool = False) -> Tag:

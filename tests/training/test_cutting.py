@@ -29,6 +29,14 @@ def errors(model, batch):
     return (model(batch[0]) - batch[0][:, :5]).square().sum(1)
 
 
+def counted(batch):
+    return (batch[1] >= 0).float()
+
+
+def shares(model, batch):
+    return errors(model, batch) * counted(batch) / counted(batch).sum()
+
+
 def masked(denominator):
     def loss_fn(model, batch):
         mask = (batch[1] >= 0).float()
@@ -59,6 +67,13 @@ EXACT = {
     "count plus epsilon": masked(lambda mask: mask.sum() + 1e-8),
     "count plus one": masked(lambda mask: mask.sum() + 1),
     "count in python": masked(lambda mask: max(mask.sum().item(), 1)),
+    "count in two stages": masked(lambda mask: torch.stack([mask, mask], 1).sum(0).sum()),
+    "mean over a mean": lambda m, b: (errors(m, b) * counted(b)).mean() / counted(b).mean(),
+    "normalised weights": lambda m, b: (errors(m, b) * (counted(b) / counted(b).sum())).sum(),
+    "weights of mean one": lambda m, b: (errors(m, b) * counted(b).div_(counted(b).mean())).mean(),
+    "divided before the sum": lambda m, b: (errors(m, b) * counted(b) / counted(b).sum().clamp(min=1)).sum(),
+    "reciprocal": lambda m, b: (errors(m, b) * counted(b)).sum() * (1 / counted(b).sum()),
+    "nanmean": lambda m, b: errors(m, b).masked_fill(b[1] < 0, torch.nan).nanmean(),
     "selected rows": lambda m, b: errors(m, b)[b[1] >= 0].mean(),
     "regulariser": lambda m, b: cross_entropy()(m, b) + 1e-3 * decay(m),
     "two means": lambda m, b: errors(m, b).mean() + F.l1_loss(m(b[0]), b[0][:, :5]),
@@ -93,6 +108,13 @@ COUPLED = {
     "hardest up to a number": lambda m, b: errors(m, b).topk(min(20, len(b[0]))).values.mean(),
     "only when large": lambda m, b: errors(m, (b[0] + b[0].flip(0) if len(b[0]) > 20 else b[0],)).mean(),
     "weights from numpy": lambda m, b: (errors(m, b) / max(Counter(b[0][:, 0].numpy() > 0).values())).mean(),
+    "mean over a count": lambda m, b: (errors(m, b) * counted(b)).mean() / counted(b).sum(),
+    "sum over a mean": lambda m, b: 0.01 * errors(m, b).sum() / b[0][:, 0].abs().mean(),
+    "squared shares": lambda m, b: shares(m, b).square().sum(),
+    "divided twice": lambda m, b: (shares(m, b) / counted(b).sum()).sum(),
+    "mean of shares": lambda m, b: shares(m, b).mean(),
+    "shares of itself": lambda m, b: (errors(m, b).square() / errors(m, b).sum()).sum(),
+    "shifted shares": lambda m, b: ((counted(b) / counted(b).sum() + 0.01) * errors(m, b)).sum(),
     "gradient hook": clipped_by_hook,
     "scrambled": lambda m, b: (m(b[0]).view(5, -1).t() - b[0][:, :5]).square().mean(),
 }
@@ -113,6 +135,19 @@ def test_pieces_get_the_right_weights(name):
 def test_coupled_rows_are_not_cut(name):
     with pytest.raises(UsageError, match="gradient_accumulation"):
         lean(models.classifier(depth=1, loss_fn=COUPLED[name]), plan=CUT)
+
+
+@pytest.mark.parametrize("weight", [0.0, -0.2])
+def test_a_later_piece_whose_denominator_is_not_positive_keeps_its_gradient(weight):
+    def make_batch(step):
+        weights = torch.ones(24)
+        weights[:5] = weight if step else 1
+        return models.labelled()(step)[0], weights
+
+    def case():
+        return models.tower(depth=1), make_batch, lambda m, b: (errors(m, b) * (b[1] + 1)).sum() / b[1].sum()
+
+    assert plain(case).error(lean(case, plan=CUT)) < 1e-4
 
 
 def test_a_batch_with_no_label_at_all_does_as_the_plain_loop():
