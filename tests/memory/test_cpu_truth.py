@@ -37,6 +37,11 @@ def shared_input():
     return workload_of(nn.Linear(16, 2048), torch.randn(512, 16), loss_fn)
 
 
+def with_strided_gradient(layer, *shape):
+    """The gradient of a sum is one number, broadcast, which many kernels copy out."""
+    return workload_of(nn.Sequential(nn.PReLU(), layer), torch.randn(shape), lambda m, x: m(x).sum())
+
+
 def gathered():
     rows = torch.randint(20_000, (100,))
     return workload_of(nn.Embedding(20_000, 64), rows, lambda m, i: m.weight[i].sum(), torch.optim.SGD)
@@ -76,6 +81,10 @@ CASES = {
     "convolutions": convolutions,
     "transformer": transformer,
     "lstm": lambda: workload_of(nn.LSTM(64, 128, 2), torch.randn(40, 16, 64), lambda m, x: m(x)[0].sum()),
+    "flat_group_norm": lambda: with_strided_gradient(nn.GroupNorm(4, 32), 8192, 32),
+    "gelu": lambda: with_strided_gradient(nn.GELU(), 8192, 32),
+    "upsampled": lambda: with_strided_gradient(nn.Upsample(scale_factor=2), 8, 32, 32, 32),
+    "unfolded": lambda: with_strided_gradient(nn.Unfold(3), 8, 32, 32, 32),
     "shared_input": shared_input,
     "gathered": gathered,
     "recomputed": recomputed,

@@ -15,7 +15,10 @@ from leanstep.memory.scratch import (
     Scratch,
     blocks,
     converted,
+    copying,
     copying_images,
+    dense_copies,
+    layout_of,
     temporaries_like,
 )
 from leanstep.memory.sparse import entries, is_sparse
@@ -46,6 +49,33 @@ def _in_fp32(call: Call, results: list[Tensor], target: Target) -> list[Scratch]
 
 def _batch_norm_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     return blocks(size_of(call["input"]) * call["output_mask"][0])  # it is allocated twice
+
+
+def _group_sums(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    """Two sums for each channel of each row, which on flat features outweigh the input."""
+    return blocks(*[call["N"] * call["C"] * _FP32] * 2)
+
+
+def _gelu_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    through_onednn = call["approximate"] == "none" and call["self"].is_contiguous()
+    return dense_copies([call["grad_output"]] * through_onednn)
+
+
+def _upsample(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    """Small images go through the channels-last kernel."""
+    is_small = sum(results[0].shape[-2:]) <= 128
+    return dense_copies([call["self"], results[0]] * is_small, torch.channels_last)
+
+
+def _upsample_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    gradient = call["grad_output"]
+    return dense_copies([gradient], layout_of(gradient))
+
+
+def _attention_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
+    return dense_copies([call["grad_out"]] * (call["grad_out"].stride(-1) != 1)) + _attention(
+        call, results, target
+    )
 
 
 def _sort(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
@@ -110,7 +140,13 @@ _RULES: dict[str, Rule] = {
     "native_batch_norm_backward": _batch_norm_backward,
     "sort": _sort,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+    **dict.fromkeys(names("upsample_nearest2d_backward upsample_bilinear2d_backward"), _upsample_backward),
+    **dict.fromkeys(names("upsample_nearest2d upsample_bilinear2d"), _upsample),
+    "native_group_norm_backward": _group_sums,
+    "gelu_backward": _gelu_backward,
+    "col2im": copying("self"),
+    "avg_pool2d_backward": copying_images("self", "grad_output"),
     "max_pool2d_with_indices": copying_images("self"),
     "max_pool2d_with_indices_backward": copying_images("self", "grad_output"),
     "_ctc_loss_backward": temporaries_like("log_alpha"),
