@@ -90,10 +90,10 @@ class Search:
                 plan = trial
         if self.fits(plan):
             return plan
-        start = self._speed_up(plan, "switch")
-        if self.fits(start):
-            return start
-        start = self._lower(start, self._first_steps(start))
+        fast = self._speed_up(plan, "switch")
+        if self.fits(fast):
+            return fast
+        start = self._lower(fast, self._first_steps(fast))
         best = self._tune(start)
         for name in self._named("switch"):  # one that looked no faster may spare all the dials
             if name not in start and self.fits(trial := start.using(name, self._ladders[name][0][0])):
@@ -102,7 +102,7 @@ class Search:
             best = self._turn_pivot(name, start, best)
         if not self.fits(best):
             return self._trimmed(best)
-        return self._simplified(self._refine(best, start))
+        return self._simplified(self._refine(best, start), fast)
 
     def run_with_reserves(self, best: Plan, name: str) -> Plan:
         """Search again with a strategy's reserve, if `best` is too large or changes the numerics."""
@@ -219,12 +219,12 @@ class Search:
                 plan = self._milder(plan, self._mildest(plan, name, ladder))
         return plan
 
-    def _simplified(self, plan: Plan) -> Plan:
-        """Without the switches that the plan has come to do as well without."""
+    def _simplified(self, plan: Plan, fast: Plan) -> Plan:
+        """Without the switches that it has come to do as well without. Those in `fast` gained time."""
         for name in self._named("switch", "free"):
             if name in plan and name not in self._base:
                 plan = self._milder(plan, plan.using(name, self._ladders[name][0][0]))
-            if name in plan and name not in self._base and not self._tired():
+            if name in plan and name not in self._base and not (name in fast and self._tired()):
                 plan = self._milder(plan, plan.using(name, None))
         return plan
 
