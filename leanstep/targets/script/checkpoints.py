@@ -48,7 +48,8 @@ class Checkpoints:
         ]
         with ExitStack() as stack:
             for owner, name, guard in guards:
-                stack.enter_context(patch.object(owner, name, _Guarded(guard, getattr(owner, name))))
+                if hasattr(owner, name):  # torch 2.16 has no `jit.save`
+                    stack.enter_context(patch.object(owner, name, _Guarded(guard, getattr(owner, name))))
             yield
 
     def _is_old(self, path: str) -> bool:
