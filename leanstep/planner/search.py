@@ -102,7 +102,11 @@ class Search:
             best = self._turn_pivot(name, start, best)
         if not self.fits(best):
             return self._trimmed(best)
-        return self._simplified(self._refine(best, start), fast)
+        # A switch that costs time would be hidden by whichever dial waits longest, and so favour it.
+        for name in self._named("switch"):
+            if name in best and name not in fast:
+                best = self._milder(best, best.using(name, None))
+        return self._simplified(self._refine(best, fast), fast)
 
     def run_with_reserves(self, best: Plan, name: str) -> Plan:
         """Search again with a strategy's reserve, if `best` is too large or changes the numerics."""
@@ -262,21 +266,23 @@ class Search:
                 before, low = low, middle
         return plans[high]
 
-    def _refine(self, best: Plan, start: Plan) -> Plan:
+    def _refine(self, best: Plan, fast: Plan) -> Plan:
         """Trade one dial against the others, and try the other families of settings."""
 
         def is_open() -> bool:
-            return not self._tired() and self.cost(start) < _WORTH_TRYING * self.cost(best)
+            return not self._tired() and self.cost(fast) < _WORTH_TRYING * self.cost(best)
 
         dials = self._named("dial")
         for raised in dials:
             lowered = next((name for name in dials if name in best and name != raised), "")
             ladder = self._ladders[raised][0]
-            for rung in dict.fromkeys((len(ladder) - 1, len(ladder) // 4)) if lowered else ():
+            present = ladder.index(best.strategies[raised]) if best.strategies.get(raised) in ladder else -1
+            rungs = {len(ladder) - 1, *(len(ladder) * quarters // 4 for quarters in (1, 2, 3))}
+            for rung in sorted(rungs, reverse=True) if lowered else ():
                 trial = best.using(raised, ladder[rung])
                 if (
-                    is_open()
-                    and trial != best
+                    rung > present
+                    and is_open()
                     and self.fits(trial)
                     and self.cost(trial) < 1.1 * self.cost(best)
                 ):
