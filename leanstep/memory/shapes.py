@@ -137,6 +137,8 @@ def _rule_for(call: Call, target: Target) -> Callable[[Call], Any] | None:
         return _foreach
     if call.name in ("mm", "addmm", "bmm", "baddbmm") and call.get("out_dtype") and not call.signature.outs:
         return _product_with_dtype
+    if not target.is_cuda and cpu_kernels.has_exact_storage(call.name):
+        return None
     own = cuda_shapes.RULES if target.is_cuda else cpu_kernels.SHAPES
     return own.get(call.name) or _RULES.get(call.name)
 

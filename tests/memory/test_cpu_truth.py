@@ -42,6 +42,10 @@ def with_strided_gradient(layer, *shape):
     return workload_of(nn.Sequential(nn.PReLU(), layer), torch.randn(shape), lambda m, x: m(x).sum())
 
 
+def absolute_error(model, x):
+    return functional.l1_loss(model(x), torch.zeros(len(x), 2048))
+
+
 def gathered():
     rows = torch.randint(20_000, (100,))
     return workload_of(nn.Embedding(20_000, 64), rows, lambda m, i: m.weight[i].sum(), torch.optim.SGD)
@@ -85,6 +89,7 @@ CASES = {
     "gelu": lambda: with_strided_gradient(nn.GELU(), 8192, 32),
     "upsampled": lambda: with_strided_gradient(nn.Upsample(scale_factor=2), 8, 32, 32, 32),
     "unfolded": lambda: with_strided_gradient(nn.Unfold(3), 8, 32, 32, 32),
+    "l1_loss": lambda: workload_of(nn.Linear(16, 2048), torch.randn(512, 16), absolute_error),
     "shared_input": shared_input,
     "gathered": gathered,
     "recomputed": recomputed,

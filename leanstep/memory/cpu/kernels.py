@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from leanstep.memory import internals
 from leanstep.memory.calls import Call, dense_meta, names, size_of
 from leanstep.memory.cpu import onednn
 from leanstep.memory.scratch import (
@@ -53,7 +55,8 @@ def _batch_norm_backward(call: Call, results: list[Tensor], target: Target) -> l
 
 def _group_sums(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     """Two sums for each channel of each row, which on flat features outweigh the input."""
-    return blocks(*[call["N"] * call["C"] * _FP32] * 2)
+    copies = dense_copies([call["grad_out"]], layout_of(call["input"]))
+    return copies + blocks(*[call["N"] * call["C"] * _FP32] * 2)
 
 
 def _gelu_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
@@ -119,6 +122,27 @@ def _group_norm_backward(call: Call) -> tuple[Tensor | None, ...]:
         dense_meta(call["weight"]),
     )
     return tuple(tensor if wanted else None for tensor, wanted in zip(made, call["output_mask"], strict=True))
+
+
+_PROBES: dict[str, Callable[[Tensor], Tensor]] = {
+    "mse_loss": lambda x: functional.mse_loss(x, x),
+    "smooth_l1_loss": lambda x: functional.smooth_l1_loss(x, x),
+    "soft_margin_loss": lambda x: functional.soft_margin_loss(x, x),
+    "binary_cross_entropy": lambda x: functional.binary_cross_entropy(x, x),
+    "col2im": lambda x: functional.fold(x, 3, 2),
+}
+
+
+def has_exact_storage(name: str) -> bool:
+    """Whether one of the kernels that keep too large a storage in older torch has stopped doing so."""
+    return name in _PROBES and _probe(name)
+
+
+@functools.cache
+def _probe(name: str) -> bool:
+    with internals.unobserved(), torch.autocast("cpu", enabled=False):
+        result = _PROBES[name](torch.ones(4, 4, device="cpu"))
+        return result.untyped_storage().nbytes() == size_of(result)
 
 
 ESTIMATES = {

@@ -31,7 +31,7 @@ FULL_INPUTS = names(
     "upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d",
     "upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d",
     "_upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar",
-    "norm.ScalarOpt_dim",
+    "norm.ScalarOpt_dim linalg_matrix_sqrth",
 )
 FULL_RESULT = names(
     "prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm",
