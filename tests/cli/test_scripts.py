@@ -240,6 +240,20 @@ def test_the_diff_says_what_it_cannot_do_itself(command):
     assert "#" not in command("plan", write(SET_UP + LOOP), *ON_CPU).report["snippet"]
 
 
+@pytest.mark.parametrize(("dropout", "micro_steps"), [(0.5, 1), (0.5, 3), (0.0, 3)])
+def test_the_advice_says_when_it_reorders_random_draws(command, python, dropout, micro_steps):
+    source = (SCRIPTS / "everything_at_import.py").read_text()
+    script = write(source.replace("nn.GELU()", f"nn.GELU(), nn.Dropout({dropout})"))
+    setting = f"micro_steps = {micro_steps}"
+    report = command("plan", script, *ON_CPU, "--", setting).report
+    before, _ = python(script, setting)
+    apply(report["snippet"], script)
+    differs = not torch.allclose(torch.tensor(python(script, setting)[0]), torch.tensor(before), rtol=2e-4)
+    assert differs == bool(dropout)
+    assert ("# Random draws" in report["snippet"]) == differs
+    assert any("other draws" in line for line in report["assumptions"]) == differs
+
+
 def test_a_script_that_cannot_run_without_data_is_measured(command):
     operator = (
         "torch.library.define('mine::rows', '(Tensor x) -> Tensor')\n"

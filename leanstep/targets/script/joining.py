@@ -39,13 +39,20 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
     elif divisor is None and not step.habits.uses_accelerate:  # which divides in its backward()
         joined.loss = ast.BinOp(joined.loss, ast.Mult(), ast.Constant(step.pieces))
         joined.loss_suffix = f" / {step.pieces}"
+    joined.notes, assumptions = list(step.notes), []
+    if cut.draws_random:
+        joined.notes.append("Random draws, such as dropout's, may come in another order than before.")
+        assumptions.append(
+            "The step draws random numbers. After the change it runs once all its micro-batches are fetched, "
+            "so one seed may give other draws, from the same distribution, and so other losses."
+        )
     if step.pieces == 1:
-        return joined, []
+        return joined, assumptions
     rows = joined.rows = cut.rows(joined.piece())
-    assumptions = [
+    assumptions.append(
         f"The script's {step.pieces} micro-batches of {rows} rows become one batch of {step.pieces * rows}, "
         "which LeanTrainer cuts as it needs."
-    ]
+    )
     if joined.loss_name:
         assumptions.append(
             f"After the change `{joined.loss_name}` covers all of them, and not only the last."
@@ -56,7 +63,7 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
             "the script averages their means, and LeanTrainer takes the mean over the whole batch."
         )
     if step.habits.shapes_vary:
-        joined.notes = ["The micro-batches differ in shape: pad them to one length, or torch.cat fails."]
+        joined.notes.append("The micro-batches differ in shape: pad them to one length, or torch.cat fails.")
         assumptions.append("Its micro-batches differ in shape, and all were taken as the largest seen.")
     return joined, assumptions
 
