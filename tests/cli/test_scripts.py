@@ -299,6 +299,67 @@ def test_no_checkpoint_is_written_or_harmed(command):
     assert Path("log.txt").read_text() == "0\n"  # stopped in the second update
 
 
+RANKS = """\
+import multiprocessing, sys, torch
+from torch import distributed, nn
+
+def train(rank, ranks):
+    torch.save({}, "best.pt")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    distributed.init_process_group("nccl", "file:///absent/store", rank=rank, world_size=ranks)
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1024, 256, bias=False).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(9):
+        x = torch.randn(8, 1024).to(device)
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        distributed.barrier()
+
+def alone():
+    torch.save({}, "best.pt")
+    nn.Linear(4, 2)(torch.ones(4)).sum().backward()
+    open("went on", "w")
+
+def start(method):
+    process = multiprocessing.get_context(method).Process(target=alone)
+    process.start()
+    process.join()
+
+if __name__ == "__main__":
+    exec(sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--gpus", "2"]], ids=["one", "two"])
+def test_a_lone_rank_of_a_distributed_script_is_planned(command, options):
+    Path("best.pt").write_bytes(b"precious")
+    launch = "torch.multiprocessing.spawn(train, (1,), nprocs=torch.cuda.device_count())"
+    report = command("plan", write(RANKS), "--gpu", "t4", "--json", *options, "--", launch).report
+    assert report["baseline"]["by_category"]["parameters"] == 2**20
+    assert "Remove the DistributedDataParallel" in report["snippet"]
+    assert any("DistributedDataParallel was left out" in line for line in report["assumptions"])
+    assert Path("best.pt").read_bytes() == b"precious"
+
+
+@pytest.mark.parametrize(
+    ("launch", "cause"),
+    [
+        ("torch.multiprocessing.spawn(train, (2,), nprocs=2)", "starts 2 ranks"),
+        ("train(0, 4)", "wait for 4 ranks"),
+        ("start('spawn')", "trains in another process"),
+        ("start('fork'); sys.exit(1)", "trains in another process"),
+    ],
+)
+def test_training_in_other_processes_is_stopped_and_harms_nothing(command, launch, cause):
+    Path("best.pt").write_bytes(b"precious")
+    error = command("plan", write(RANKS), *ON_CPU, "--", launch).error
+    assert cause in error and "--gpus N" in error
+    assert sorted(os.listdir()) == ["best.pt", "train.py"]
+    assert Path("best.pt").read_bytes() == b"precious"
+
+
 SPAWN = """\
 import os, subprocess, sys, time
 sleep = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]

@@ -133,17 +133,20 @@ def capture(habits: Habits) -> Captured:
     assert isinstance(loss, ast.Expr)
     later = _read_later(forward, habits, inputs)
     loss_name = loss.value.id if isinstance(loss.value, ast.Name) else ""
+    models = _find_models(inputs.scopes[0], inputs.statements, optimizer, habits)
+    is_wrapped = any(isinstance(model, nn.parallel.DistributedDataParallel) for model in models.values())
     return Captured(
         habits,
         forward,
         inputs,
         optimizer,
-        _find_models(inputs.scopes[0], inputs.statements, optimizer, habits),
+        models,
         statements,
         loss.value,
         outputs=[name for name in bound if name in later and name != loss_name],
         loss_name=loss_name if loss_name in later else "",
         pieces=max(habits.passes_per_update),
+        notes=["Remove the DistributedDataParallel wrapper: the trainer has its own."] * is_wrapped,
     )
 
 

@@ -29,6 +29,10 @@ class Checkpoints:
         self._started = time.time()
         self._diverted: dict[int, str] = {}  # open files that lead nowhere
 
+    @staticmethod
+    def are_protected() -> bool:
+        return isinstance(torch.save, _Guarded)
+
     @contextmanager
     def protected(self) -> Iterator[None]:
         guards: list[tuple[Any, str, Callable[..., Any]]] = [

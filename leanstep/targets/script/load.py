@@ -36,6 +36,8 @@ from leanstep.workload import LossFn, Workload
 _LEFT_OUT = {
     "compile": "torch.compile was left out: the figures are for eager mode. Compiled code often needs less.",
     "DataParallel": "nn.DataParallel was given one device.",
+    "DistributedDataParallel": "DistributedDataParallel was left out, and with it a second copy of the "
+    "gradients. --gpus N counts that in the plan.",
 }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -9,12 +10,19 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _device
 from torch.utils.data import DataLoader
 
+from leanstep.errors import UsageError
 from leanstep.hardware import Hardware
 from leanstep.targets.user_code import is_user_file
 
+AS_ONE_PROCESS = (
+    "leanstep watches one process: give the script the arguments for that after `--`, "
+    "and leanstep --gpus N to plan for several cards."
+)
 _COUNTERS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved")
 _COMMANDS = (
     "synchronize", "empty_cache", "set_device", "set_device_index", "init", "reset_peak_memory_stats",
@@ -33,6 +41,38 @@ class _Inert(contextlib.nullcontext[Any]):
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *args, **kwargs: self
+
+
+class _OneRank(DistributedDataParallel):
+    """What is left of the wrapper with nobody to exchange gradients with."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> Any:
+        return contextlib.nullcontext()
+
+    def register_comm_hook(self, *args: Any, **kwargs: Any) -> None:
+        return
+
+    __getstate__: Any = torch.nn.Module.__getstate__
+    __setstate__: Any = torch.nn.Module.__setstate__
+
+
+def _join_alone(
+    real: Any,
+    backend: Any = None,
+    init_method: Any = None,
+    timeout: Any = None,
+    world_size: int = -1,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """Whatever backend and address the script names, no network is needed for one rank."""
+    ranks = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "1"))
+    if ranks > 1:
+        raise UsageError(f"The script would wait for {ranks} ranks. {AS_ONE_PROCESS}")
+    real("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
 
 
 def has_default_device() -> bool:
@@ -118,12 +158,20 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
         torch.nn.Module.__init__(self)
         self.module, self.device_ids = module, []
 
+    def one_rank(real: Any, self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        seen.add("DistributedDataParallel")
+        torch.nn.Module.__init__(self)
+        self.module, self.__class__ = module, _OneRank
+
     hooks: list[tuple[Any, str, Callable[..., Any]]] = [
         (DataLoader, "__init__", loader),
         (torch.amp.GradScaler, "__init__", scaler),
         (torch, "load", load),
         (torch.nn.DataParallel, "__init__", one_replica),
+        (DistributedDataParallel, "__init__", one_rank),
     ]
+    if torch.distributed.is_available():
+        hooks.append((torch.distributed, "init_process_group", _join_alone))
     with contextlib.ExitStack() as stack:
         stack.enter_context(patch.object(torch, "compile", compile_nothing))
         stack.enter_context(patch.object(torch.nn.Module, "compile", compile_nothing))

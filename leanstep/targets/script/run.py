@@ -11,6 +11,7 @@ from leanstep.errors import UsageError
 from leanstep.targets.request import Request
 from leanstep.targets.script.checkpoints import Checkpoints
 from leanstep.targets.script.observer import Habits, Observer, Stop
+from leanstep.targets.script.processes import in_one_process
 from leanstep.targets.script.stage import Stage
 from leanstep.targets.user_code import quote_line, read_source
 
@@ -29,7 +30,7 @@ def run_script(
     observer = Observer(stage, on_backward=lambda: deadline(request.timeout))
     ending = "ended"
     deadline(request.timeout)
-    with Checkpoints().protected(), surroundings, observer.watching():
+    with in_one_process(request.target.name), Checkpoints().protected(), surroundings, observer.watching():
         try:
             exec(code, vars(main))
         except Stop:
