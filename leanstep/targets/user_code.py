@@ -71,6 +71,10 @@ def explain(error: BaseException) -> str:
         )
     elif isinstance(error, EOFError) and "reading a line" in text:
         way_out = "Nobody is at the keyboard here: give the answer as an argument."
+    elif isinstance(error, KeyError) and text.strip("'") in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        way_out = (
+            "It expects a launcher. Set RANK=0 LOCAL_RANK=0 WORLD_SIZE=1, and use --gpus N for more cards."
+        )
     elif isinstance(error, FileNotFoundError):
         way_out = f"Relative paths start from {Path.cwd()}: run leanstep where you would run python."
     elif line:

@@ -382,8 +382,20 @@ time.sleep(0.4)
         ("import absent_package\n" + LOOP, ["absent_package", "Install", "train.py:11"]),
         ("for step in range(1):\n" + STEP, ["after one update"]),
         ("input('Go on?')\n" + LOOP, ["keyboard"]),
+        ("os.environ['LOCAL_RANK']\n" + LOOP, ["launcher", "WORLD_SIZE=1"]),
     ],
-    ids=["exit", "hard_exit", "killed", "hang", "endless", "no_backward", "dependency", "one_update", "asks"],
+    ids=[
+        "exit",
+        "hard_exit",
+        "killed",
+        "hang",
+        "endless",
+        "no_backward",
+        "dependency",
+        "one_update",
+        "asks",
+        "rank",
+    ],
 )
 def test_a_script_that_does_not_train_gets_a_message_and_leaves_no_process(command, source, words):
     error = command("plan", write(SPAWN + SET_UP + source), *ON_CPU, "--timeout", 2).error
