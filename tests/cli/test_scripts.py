@@ -254,6 +254,30 @@ def test_the_advice_says_when_it_reorders_random_draws(command, python, dropout,
     assert any("other draws" in line for line in report["assumptions"]) == differs
 
 
+def test_a_loss_kept_in_an_attribute_still_covers_the_whole_batch(command, python):
+    loop = """
+        import types
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 2048), nn.GELU(), nn.Linear(2048, 1))
+        optimizer, run = torch.optim.SGD(model.parameters(), lr=0.001), types.SimpleNamespace()
+        for step in range(3):
+            x = torch.linspace(0, 3, 4096).view(-1, 4)
+            run.guess = model(x)
+            run.loss = run.guess.square().mean()
+            run.loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            print("figures", run.loss.item())
+    """
+    script = write(SET_UP + textwrap.dedent(loop))
+    report = command("plan", script, *ON_CPU, "--budget", "8MiB", "--mixed-precision", "no").report
+    assert "gradient_accumulation" in report["plan"]["strategies"]
+    assert "run.guess covers its last part only" in report["snippet"]
+    expected, _ = python(script)
+    apply(report["snippet"], script)
+    torch.testing.assert_close(python(script)[0], expected, rtol=2e-4, atol=1e-6)
+
+
 def test_a_script_that_cannot_run_without_data_is_measured(command):
     operator = (
         "torch.library.define('mine::rows', '(Tensor x) -> Tensor')\n"

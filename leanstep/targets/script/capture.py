@@ -135,6 +135,15 @@ def capture(habits: Habits) -> Captured:
     loss_name = loss.value.id if isinstance(loss.value, ast.Name) else ""
     models = _find_models(inputs.scopes[0], inputs.statements, optimizer, habits)
     is_wrapped = any(isinstance(model, nn.parallel.DistributedDataParallel) for model in models.values())
+    notes = ["Remove the DistributedDataParallel wrapper: the trainer has its own."] * is_wrapped
+    loss_name = loss_name if loss_name in later else ""
+    for attribute in _attributes_set(statements):  # anything may read these later
+        if attribute == ast.unparse(loss.value):
+            loss_name = attribute
+        else:
+            notes.append(
+                f"If the batch is cut, {attribute} covers its last part only: return it as an output."
+            )
     return Captured(
         habits,
         forward,
@@ -144,10 +153,16 @@ def capture(habits: Habits) -> Captured:
         statements,
         loss.value,
         outputs=[name for name in bound if name in later and name != loss_name],
-        loss_name=loss_name if loss_name in later else "",
+        loss_name=loss_name,
         pieces=max(habits.passes_per_update),
-        notes=["Remove the DistributedDataParallel wrapper: the trainer has its own."] * is_wrapped,
+        notes=notes,
     )
+
+
+def _attributes_set(statements: list[ast.stmt]) -> list[str]:
+    nodes = (node for statement in statements for node in ast.walk(statement))
+    stores = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return list(dict.fromkeys(map(ast.unparse, stores)))
 
 
 def _check_loop(habits: Habits) -> None:
