@@ -79,6 +79,9 @@ def _by_axes(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
         failures.append(found)
         if found.reason.startswith("batch normalisation"):
             break
+    array = next((path for path, leaf in leaves.items() if isinstance(leaf, numpy.ndarray)), None)
+    if array is not None and not (trees.tensors_in(workload.batch) and any(f.guess for f in failures)):
+        return Uncut(f"only tensors are cut, and {trees.describe(array)} is a NumPy array: convert it")
     if not failures:
         return Uncut("the batch has one row")
     return next((failure for failure in failures if failure.guess), failures[0])

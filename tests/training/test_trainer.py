@@ -273,3 +273,14 @@ def test_the_measured_peak_is_not_lowered_by_what_an_earlier_profile_saw():
     ]
     assert not stale
     assert peaks[0] == peaks[1]
+
+
+@pytest.mark.parametrize("arrays", [(0, 1), (1,)])
+def test_a_numpy_array_is_named_as_why_the_batch_stays_whole(arrays):
+    model = models.tower()
+    batch = tuple(part.numpy() if i in arrays else part for i, part in enumerate(models.labelled()(0)))
+    report = leanstep.plan(
+        model, sgd(model), lambda m, b: models.classify(m, [*map(torch.as_tensor, b)]), batch, device="cpu"
+    )
+    reason = next(found.reason for found in report.strategies if found.name == "gradient_accumulation")
+    assert f"batch[{arrays[0]}] is a NumPy array" in reason
