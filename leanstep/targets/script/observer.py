@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ from leanstep import marks
 from leanstep.errors import UsageError
 from leanstep.memory.internals import storage_id, unobserved
 from leanstep.targets.script.inputs import Inputs, take_inputs
-from leanstep.targets.script.pretend import around
+from leanstep.targets.script.pretend import hooked
 from leanstep.targets.script.slicing import Forward, Site, find_forward, user_frames
 from leanstep.targets.script.stage import Stage, is_bookkeeping, operands, writes
 from leanstep.targets.syntax import lines_of
@@ -105,7 +104,7 @@ class Observer(TorchFunctionMode):
             yield
 
     def _hook(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        self._undo.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
+        self._undo.enter_context(hooked(owner, name, hook))
 
     def finish(self) -> None:
         """The script has ended: an update by hand is known only once nothing else follows."""

@@ -185,13 +185,16 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
                 patch.object(torch, "Generator", _made_by(generator, lambda device=0: generator()))
             )
         for owner, name, hook in () if real_gpu else hooks:
-            stack.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
+            stack.enter_context(hooked(owner, name, hook))
         yield
 
 
-def around(real: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+def hooked(owner: Any, name: str, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
+    """Calls go to `hook`, with the real function as their first argument."""
+    real = getattr(owner, name)
+
     @functools.wraps(real)
-    def hooked(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         return hook(real, *args, **kwargs)
 
-    return hooked
+    return patch.object(owner, name, call)

@@ -3,7 +3,7 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 
 from leanstep.errors import UsageError
 from leanstep.targets.script.checkpoints import Checkpoints
-from leanstep.targets.script.pretend import AS_ONE_PROCESS, around
+from leanstep.targets.script.pretend import AS_ONE_PROCESS, hooked
 
 
 @contextmanager
@@ -22,13 +22,9 @@ def in_one_process(script: str) -> Iterator[None]:
     """A lone rank runs in place. Any other process keeps its checkpoints, and ends at its first backward."""
     with ExitStack() as stack:
         sign = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trained")
-        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-            (BaseProcess, "start", functools.partial(_start, sign)),
-            (torch.multiprocessing, "spawn", _spawn),
-            (torch.multiprocessing, "start_processes", _spawn),
-        ]
-        for owner, name, hook in hooks:
-            stack.enter_context(patch.object(owner, name, around(getattr(owner, name), hook)))
+        stack.enter_context(hooked(BaseProcess, "start", functools.partial(_start, sign)))
+        for name in ("spawn", "start_processes"):
+            stack.enter_context(hooked(torch.multiprocessing, name, _spawn))
         try:
             yield
         finally:
@@ -61,6 +57,5 @@ def _run_guarded(process: BaseProcess, sign: Path) -> None:
         stack.enter_context(patch.object(torch.autograd, "backward", backward))
         if not Checkpoints.are_protected():  # a forked process has inherited the guards
             stack.enter_context(Checkpoints().protected())
-            start = around(BaseProcess.start, functools.partial(_start, sign))
-            stack.enter_context(patch.object(BaseProcess, "start", start))
+            stack.enter_context(hooked(BaseProcess, "start", functools.partial(_start, sign)))
         type(process).run(process)
