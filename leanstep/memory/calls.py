@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep.memory import internals
+from leanstep.trees import flat_tensors
 
 
 def names(*lines: str) -> frozenset[str]:
@@ -136,7 +137,7 @@ class Call:
         return self[name] if name in self.signature.positions else None
 
     def written(self) -> list[Tensor]:
-        return tensors_of([self[name] for name in self.signature.written])
+        return flat_tensors([self[name] for name in self.signature.written])
 
     def run(self) -> Any:
         return self.signature.operator(*self.args, **self.kwargs)
@@ -145,14 +146,6 @@ class Call:
         """Run with each tensor argument converted."""
         kwargs = {name: mapped(convert, value) for name, value in self.kwargs.items()}
         return self.signature.operator(*mapped(convert, self.args), **(kwargs | overrides))
-
-
-def tensors_of(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_of(item)]
-    return []
 
 
 def mapped(convert: Any, value: Any) -> Any:

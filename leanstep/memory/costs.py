@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from leanstep.memory import internals
-from leanstep.memory.calls import UNINITIALIZED, Call, names, size_of, tensors_of
+from leanstep.memory.calls import UNINITIALIZED, Call, names, size_of
 from leanstep.memory.cpu import kernels as cpu_kernels
 from leanstep.memory.cuda import scratch as cuda_scratch
 from leanstep.memory.scratch import Scratch
 from leanstep.memory.sparse import entries, is_sparse
 from leanstep.memory.target import Target
 from leanstep.trace import Operator
+from leanstep.trees import flat_tensors
 
 _LARGEST_CACHE = 100_000
 _TENSORS_PER_LAUNCH = 48
@@ -45,7 +46,7 @@ def cost_of(call: Call, result: Any, target: Target) -> Cost:
     if cost is None:
         if len(cache) > _LARGEST_CACHE:
             cache.clear()
-        cost = cache[call.key] = _work_out(call, tensors_of(result), target)
+        cost = cache[call.key] = _work_out(call, flat_tensors(result), target)
     return cost
 
 

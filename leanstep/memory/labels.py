@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from leanstep.memory import internals
-from leanstep.memory.calls import tensors_of
 from leanstep.trace import Allocation, Category
+from leanstep.trees import flat_tensors
 
 
 class Labels:
@@ -48,7 +48,7 @@ class Labels:
         for known in self._optimizers:
             for parameter, state in list(getattr(known(), "state", {}).items()):
                 owners = self._allocations_of(parameter) if isinstance(parameter, Tensor) else []
-                for tensor in tensors_of(list(state.values()) if isinstance(state, dict) else state):
+                for tensor in flat_tensors(list(state.values()) if isinstance(state, dict) else state):
                     for allocation in self._allocations_of(tensor):
                         if allocation.category != "parameters":
                             allocation.category = "optimizer_state"

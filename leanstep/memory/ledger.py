@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from leanstep.memory import internals
 from leanstep.memory.attribution import Attribution, Origin
-from leanstep.memory.calls import Call, Signature, size_of, tensors_of
+from leanstep.memory.calls import Call, Signature, size_of
 from leanstep.memory.costs import Cost, cost_of
 from leanstep.memory.cuda.scratch import workspace_bytes
 from leanstep.memory.internals import backward_id, dense_parts, storage_id, storage_users
 from leanstep.memory.labels import Labels
 from leanstep.memory.target import Target, current_target
 from leanstep.trace import Allocation, Category, Event, Note, Operator, Release, Trace
-from leanstep.trees import tensors_in
+from leanstep.trees import flat_tensors, tensors_in
 
 # Under any dispatch mode autograd copies in these, where it otherwise writes into the first argument.
 _IN_PLACE_WHEN_UNOBSERVED = {"add", "index_put", "scatter_add", "scatter", "index_add", "masked_scatter"}
@@ -185,7 +185,7 @@ class Ledger:
         if in_backward:
             self._labels.backward_runs()
         first_event = len(self._events)
-        results = tensors_of(result)
+        results = flat_tensors(result)
         if call.name == "native_dropout":
             results.reverse()  # the mask comes first, and order decides fragmentation
         made = [made for tensor in results for made in self._register(tensor, call.name, origin)]

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from leanstep import marks
 from leanstep.memory import internals
 from leanstep.memory.attribution import Attribution
-from leanstep.memory.calls import Call, has_own_dispatch, signature_of, tensors_of
+from leanstep.memory.calls import Call, has_own_dispatch, signature_of
 from leanstep.memory.ledger import Ledger
 from leanstep.memory.target import current_target
+from leanstep.trees import flat_tensors
 
 
 class Recorder(Ledger):
@@ -31,7 +32,7 @@ class Recorder(Ledger):
         return tensor.device != self._device if self._target.is_cuda else not tensor.is_cpu
 
     def _ran_on_host(self, call: Call, hosts: list[bool], result: Any) -> bool:
-        return all(hosts) and all(map(self._is_host_memory, tensors_of(result)))
+        return all(hosts) and all(map(self._is_host_memory, flat_tensors(result)))
 
 
 class _RecordingMode(internals.TorchDispatchMode):
@@ -51,7 +52,7 @@ class _RecordingMode(internals.TorchDispatchMode):
         with internals.no_function_modes():
             if signature.is_view:
                 if signature.name != "lift_fresh":
-                    self._recorder.meet(tensors_of(args))
+                    self._recorder.meet(flat_tensors(args))
                 result = operator(*args, **kwargs)
                 self._recorder.viewed(signature, result)
                 return result

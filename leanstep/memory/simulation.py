@@ -14,7 +14,7 @@ from leanstep.errors import LeanstepError, TraceError, TraceTooLongError
 from leanstep.hardware import Hardware
 from leanstep.memory import internals, phantoms
 from leanstep.memory.attribution import Attribution
-from leanstep.memory.calls import Call, Signature, has_own_dispatch, signature_of, tensors_of
+from leanstep.memory.calls import Call, Signature, has_own_dispatch, signature_of
 from leanstep.memory.cuda.kernels import cuda_kernels
 from leanstep.memory.cuda.redirect import cuda_redirected
 from leanstep.memory.executor import Executor
@@ -23,6 +23,7 @@ from leanstep.memory.pretrained import weights_not_loaded
 from leanstep.memory.python_calls import PythonCalls
 from leanstep.memory.target import Target, current_target
 from leanstep.memory.twins import Twins
+from leanstep.trees import flat_tensors
 from leanstep.workload import Workload
 
 LONGEST_STEP = 200_000  # operators in one forward pass, backward pass and update, views included
@@ -137,7 +138,7 @@ class _PhantomMode(internals.TorchDispatchMode):
                 )
         with internals.no_function_modes(), internals.no_dispatch_modes():
             if simulation is not None and (signature.reshapes_in_place or signature.outs):
-                for tensor in tensors_of([*args[:1], *kwargs.values()]):
+                for tensor in flat_tensors([*args[:1], *kwargs.values()]):
                     simulation.guard(tensor)
             if signature.is_view:
                 return self._view(signature, args, kwargs)
@@ -166,7 +167,7 @@ class _PhantomMode(internals.TorchDispatchMode):
             if args[0].untyped_storage().resizable():  # otherwise it borrows NumPy's memory
                 self._executor.values.own(args[0])
         elif simulation is not None:
-            simulation.meet(tensors_of(args[0]) if args else [])
+            simulation.meet(flat_tensors(args[0]) if args else [])
         if args and signature.name in ("t", "transpose", "permute") and args[0].is_sparse:
             result = self._executor.run(Call(signature, args, kwargs))  # these copy
         else:

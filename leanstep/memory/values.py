@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from leanstep.memory import internals
-from leanstep.memory.calls import tensors_of
 from leanstep.memory.phantoms import CPU, forget_values, is_phantom_storage, phantom_storage, view_on
+from leanstep.trees import flat_tensors
 from leanstep.units import KIB, MIB
 
 # Indices, labels and masks steer a step. Floats seldom do, and are not worth much real memory.
@@ -41,7 +41,7 @@ class Values:
         self._shadows: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
     def own(self, result: Any) -> Any:
-        for tensor in tensors_of(result):
+        for tensor in flat_tensors(result):
             for part in internals.dense_parts(tensor):
                 setattr(part.untyped_storage(), _OWNER, self._token)
         return result

@@ -70,11 +70,6 @@ def _upsample(call: Call, results: list[Tensor], target: Target) -> list[Scratch
     return dense_copies([call["self"], results[0]] * is_small, torch.channels_last)
 
 
-def _upsample_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
-    gradient = call["grad_output"]
-    return dense_copies([gradient], layout_of(gradient))
-
-
 def _attention_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     return dense_copies([call["grad_out"]] * (call["grad_out"].stride(-1) != 1)) + _attention(
         call, results, target
@@ -165,7 +160,8 @@ _RULES: dict[str, Rule] = {
     "sort": _sort,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
-    **dict.fromkeys(names("upsample_nearest2d_backward upsample_bilinear2d_backward"), _upsample_backward),
+    "upsample_nearest2d_backward": copying_images("grad_output"),
+    "upsample_bilinear2d_backward": copying_images("grad_output"),
     **dict.fromkeys(names("upsample_nearest2d upsample_bilinear2d"), _upsample),
     "native_group_norm_backward": _group_sums,
     "gelu_backward": _gelu_backward,

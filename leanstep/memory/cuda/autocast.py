@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from leanstep.memory import internals
-from leanstep.memory.calls import mapped, names, signature_of, tensors_of
+from leanstep.memory.calls import mapped, names, signature_of
+from leanstep.trees import flat_tensors
 
 # CPU autocast treats these as CUDA's does, so its own kernels and weight cache serve.
 SHARED = names(
@@ -62,7 +63,7 @@ def _full(args: tuple[Any, ...]) -> torch.dtype:
 
 
 def _widest(args: tuple[Any, ...]) -> torch.dtype:
-    return torch.float32 if any(t.dtype is torch.float32 for t in tensors_of(args)) else _lower(args)
+    return torch.float32 if any(t.dtype is torch.float32 for t in flat_tensors(args)) else _lower(args)
 
 
 def _casting(operator: Any, choose: Callable[[tuple[Any, ...]], torch.dtype]) -> Kernel:

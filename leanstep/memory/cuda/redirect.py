@@ -10,9 +10,9 @@ from torch import Tensor
 
 from leanstep import marks
 from leanstep.memory import internals
-from leanstep.memory.calls import tensors_of
 from leanstep.memory.phantoms import CPU
 from leanstep.memory.python_calls import Host, PythonCalls
+from leanstep.trees import flat_tensors
 
 
 def _names_cuda(device: Any) -> bool:
@@ -38,7 +38,7 @@ class Redirect(PythonCalls):
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._meets_cuda and self._host is not None:
-            for tensor in tensors_of((*args, *kwargs.values())):
+            for tensor in flat_tensors((*args, *kwargs.values())):
                 if tensor.is_cuda:
                     self._host.take_in(tensor)
         if function is Tensor.to:
