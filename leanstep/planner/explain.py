@@ -99,16 +99,13 @@ def timed_footprint(
 
 
 def summary(plan: Plan) -> str:
+    def setting(key: str, value: object) -> str:
+        if isinstance(value, list):
+            return counted(len(value), "block")
+        return key if value is True else f"{key} {value}"
+
     def brief(settings: dict[str, object]) -> str:
-        parts = [
-            counted(len(value), "block")
-            if isinstance(value, list)
-            else key
-            if value is True
-            else f"{key} {value}"
-            for key, value in settings.items()
-            if value is not False
-        ]
+        parts = [setting(key, value) for key, value in settings.items() if value is not False]
         return f" ({', '.join(parts)})" if parts else ""
 
     return (
