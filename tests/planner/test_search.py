@@ -1,19 +1,13 @@
 """The search's choice, against every setting of one strategy that also fits."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 
+from benchmarks.predicted import build
 from leanstep.cards import find_card
-from leanstep.memory.simulation import without_data
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Options, Planner
 from leanstep.plans import Plan
 from leanstep.units import GIB
-from leanstep.workload import Workload
-
-WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
 
 
 @pytest.mark.parametrize(
@@ -24,13 +18,8 @@ WORKLOADS = Path(__file__).parents[2] / "benchmarks" / "workloads"
     ],
 )
 def test_no_single_strategy_is_much_faster_than_the_choice(name, gpu, gib, rival):
-    file, card, limits = runpy.run_path(str(WORKLOADS / f"{name}.py")), find_card(gpu), Limits(int(gib * GIB))
-    with without_data(card):
-        model = file["build_model"]()
-    batch = file["build_batch"](file["BATCH_SIZE"])
-    planner = Planner(
-        Workload(model, file["build_optimizer"](model), file["loss_fn"], batch), card, Options("no")
-    )
+    card, limits = find_card(gpu), Limits(int(gib * GIB))
+    planner = Planner(build(name, card), card, Options("no"))
     chosen = planner.decide(limits, {}).plan.using("expandable_segments", None)
 
     outcomes = [planner.predictor.outcome(Plan({rival: settings})) for settings in planner.offer(rival)[0]]
