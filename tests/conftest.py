@@ -6,6 +6,8 @@ import torch
 # Test workers already fill the cores.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Looking for a GPU then leaves the driver alone, so that the command's children can be forked.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 def pytest_collection_modifyitems(items):

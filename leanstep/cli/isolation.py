@@ -1,6 +1,7 @@
 """Run the user's code in a child process, so that it cannot hang, crash or print into the command."""
 
 import contextlib
+import ctypes
 import importlib
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ from leanstep.targets.user_code import explain, frames_from, quote_line
 _POLL_SECONDS = 0.25
 _IDLE_SECONDS = 30.0
 _BUSY_CPU_SECONDS = 0.15  # within _IDLE_SECONDS; a download or a slow disk uses more
+_CUDA_ERROR_NOT_INITIALIZED = 3
 
 _to_parent: Connection | None = None
 _imported_here = False
@@ -69,21 +71,17 @@ def _can_fork() -> bool:
     torch = sys.modules.get("torch")
     if sys.platform != "linux" or torch is None:
         return sys.platform == "linux"
-    if _imported_here:
-        return _cuda_survives_a_fork(torch)
-    # Called from a program that has used torch: neither CUDA nor a thread pool survives a fork.
-    return not torch.cuda.is_available() and torch.get_num_threads() == 1
+    # A program that has used torch may have a thread pool, which survives a fork no better than CUDA does.
+    return (_imported_here or torch.get_num_threads() == 1) and not (torch.version.hip or _driver_started())
 
 
-def _cuda_survives_a_fork(torch: Any) -> bool:
-    """An import may have asked the driver something, and only a child can tell."""
-    if (pid := os.fork()) == 0:
-        is_spoiled = True
-        try:
-            is_spoiled = torch.cuda._is_in_bad_fork()
-        finally:
-            os._exit(is_spoiled)
-    return os.waitpid(pid, 0)[1] == 0
+def _driver_started() -> bool:
+    """By torch or by any other library. Asking does not start it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_ERROR_NOT_INITIALIZED
 
 
 def expect_progress(seconds: float | None) -> None:

@@ -17,6 +17,7 @@ from leanstep.distributed import internals
 from leanstep.distributed.job import Job
 from leanstep.distributed.shards import Shards
 from leanstep.distributed.units import Unit, homes_of, install
+from leanstep.engine.weak import weakly
 from leanstep.errors import UsageError
 
 T = TypeVar("T")
@@ -157,11 +158,12 @@ class FullySharded:
         for index, weight in enumerate(map(self.gathered, unit.weights)):
             if weight.requires_grad and weight not in self._watched:
                 self._watched.add(weight)
-                weight.register_post_accumulate_grad_hook(partial(self._on_gradient, unit, index))
+                hook = weakly(FullySharded._on_gradient, self, self.units.index(unit), index)
+                weight.register_post_accumulate_grad_hook(hook)
 
-    def _on_gradient(self, unit: Unit, index: int, weight: Tensor) -> None:
+    def _on_gradient(self, unit: int, index: int, weight: Tensor) -> None:
         if self._job.count > 1:
-            self._fired[unit].append(index)
+            self._fired[self.units[unit]].append(index)
         if not self._counts and weight.grad is not None:
             weight.grad.zero_()
 

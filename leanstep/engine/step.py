@@ -19,6 +19,7 @@ from leanstep.engine.optimizers import OptimizerTraits
 from leanstep.engine.ranks import Ranks
 from leanstep.engine.scaling import LossScaler
 from leanstep.engine.update import Updater, UpdateSettings, default_slice_bytes
+from leanstep.engine.weak import weakly
 from leanstep.errors import UsageError
 from leanstep.workload import Workload
 
@@ -199,11 +200,14 @@ class Step:
         marks.note("phase", "backward")
         self.own_backward, self.final_backward = True, last
         if last and self.updated_early and loss.requires_grad:
-            loss.register_hook(lambda _: setattr(self, "backward_id", internals.backward_id()))
+            loss.register_hook(weakly(Step._note_backward, self))
         try:
             self.ranks.backward(loss, weight * (self.scaler.scale if self.scaler else 1), last=last)
         finally:
             self.own_backward = self.final_backward = False
+
+    def _note_backward(self, _: Tensor) -> None:
+        self.backward_id = internals.backward_id()
 
     def _update(self, updater: Updater) -> tuple[bool, Tensor | None]:
         workload, norm = self.workload, None

@@ -62,14 +62,18 @@ def explain_loop(trace: Trace, hardware: Hardware, limits: Limits, reason: str) 
     return report
 
 
+def unusable(taken: int) -> str:
+    return (
+        f"{format_size(taken)} of the budget cannot be used: the device is smaller, "
+        "other tensors or processes hold it, or a step has run out of memory."
+    )
+
+
 def _report(baseline: Trace, hardware: Hardware, limits: Limits, source: Source) -> Report:
     before, largest = timed_footprint(baseline, hardware, source), largest_tensors(baseline)
     assumptions = list(baseline.assumptions)
     if limits.taken:
-        assumptions.append(
-            f"{format_size(limits.taken)} of the budget cannot be used: the device is smaller, "
-            "other tensors or processes hold it, or a step has run out of memory."
-        )
+        assumptions.append(unusable(limits.taken))
     if hardware.is_cuda and not hardware.checked:
         assumptions.append(f"Predictions for {hardware.name} have not been compared with a real card.")
     return Report(

@@ -70,6 +70,7 @@ class Decision:
     trace: Trace
     need: int  # bytes of budget that the plan takes, margin included
     declined: Mapping[str, Declined] = field(default_factory=dict)
+    is_given: bool = False  # the user chose the plan
 
 
 class Planner:

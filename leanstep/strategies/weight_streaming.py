@@ -17,6 +17,7 @@ from leanstep.engine.blocks import Block, Forward
 from leanstep.engine.device import Token, size_of
 from leanstep.engine.recompute import Recomputation
 from leanstep.engine.step import Step
+from leanstep.engine.weak import weakly
 from leanstep.plans import Plan
 from leanstep.strategies.base import Declined, Strategy, counted, require_host, require_slices
 from leanstep.survey.survey import Survey
@@ -177,7 +178,7 @@ class _Streamer:
                 elif self._updates(parameter):
                     self._visitors[parameter] = copy
                 anchor = torch.empty(0, device=copy.device, requires_grad=True)
-                copies[parameter] = _Visit.apply(anchor, [copy], partial(self._receive, parameter))
+                copies[parameter] = _Visit.apply(anchor, [copy], weakly(_Streamer._receive, self, parameter))
         for table, name, parameter in self._homes[block]:
             table[name] = copies[parameter]
         try:

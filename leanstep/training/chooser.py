@@ -1,5 +1,6 @@
 """Chooses and verifies a plan for a real batch, remembering what earlier batches taught."""
 
+import gc
 from dataclasses import replace
 from typing import Any
 
@@ -61,9 +62,13 @@ class Chooser:
         if not self.device.is_real_cuda:
             return self.limits
         where = self.device.where
-        ours = bytes_on(held_tensors(self.workload, batch), "cuda") + self._traced_strangers
+        ours = (
+            bytes_on(held_tensors(self.workload, batch), "cuda") + self._traced_strangers + _BLAS_WORKSPACES
+        )
+        if torch.cuda.memory_allocated(where) - ours > self.limits.budget // 100:
+            gc.collect()  # it may be garbage, such as the model that a notebook's cell made last time
         room = min(self.limits.budget, free_bytes(self.device.hardware, where))
-        room -= max(0, torch.cuda.memory_allocated(where) - ours - _BLAS_WORKSPACES)
+        room -= max(0, torch.cuda.memory_allocated(where) - ours)
         return replace(self.limits, taken=self.limits.budget - room)
 
     def choose(self, batch: Any, planned_for: Any, *, train: bool, first: bool) -> tuple[Planner, Decision]:
@@ -117,7 +122,7 @@ class Chooser:
                     ) from None
             else:
                 if decision.fits or first:
-                    return decision
+                    return replace(decision, is_given=True)
         if self.ceiling is None or self.ceiling >= limits.room:
             return planner.decide(limits, self._barred, self.floor)
         tighter = replace(limits, taken=limits.budget - self.ceiling)

@@ -17,7 +17,7 @@ from leanstep.engine.placement import arrange, capped
 from leanstep.engine.scaling import LossScaler
 from leanstep.engine.step import Step, StepResult
 from leanstep.errors import DoesNotFitError
-from leanstep.planner.explain import summary
+from leanstep.planner.explain import summary, unusable
 from leanstep.planner.measure import metered
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.stage import outline
@@ -227,7 +227,7 @@ class Runner:
             f"{name.replace('_', ' ')} {format_size(size)}"
             for name, size in list(report.chosen.by_category.items())[:3]
         )
-        whose = "Your plan" if record.decision.plan == self.chooser.given else "The smallest plan"
+        whose = "Your plan" if record.decision.is_given else "The smallest plan"
         if not cause and not report.shortfall_bytes:
             cause = (
                 f"{whose} needs {format_size(report.chosen.host_bytes)} of host memory, more than there is."
@@ -236,6 +236,8 @@ class Runner:
             cause
             or f"{whose} peaks at {peak} ({holders}), and is {format_size(report.shortfall_bytes)} short."
         )
+        if taken := record.decision.limits.taken:
+            cause += f" {unusable(taken)}"
         return DoesNotFitError(
             f"The step does not fit in {budget}. {cause} No weight has changed. "
             "Raise the budget, or print(error.report) to see what holds the memory.",

@@ -39,7 +39,7 @@ def write(source=WORKLOAD, name="workload.py"):
 
 
 def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT, timeout=60)
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT, timeout=300)
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["plan", "--help"], ["plan", "absent.py"]])
@@ -211,6 +211,16 @@ def test_torch_still_says_whether_a_fork_spoils_cuda():
 
 def test_bench_refuses_an_absent_card(command):
     assert "leanstep plan" in command("bench", write(), "--gpu", "t4").error
+
+
+@pytest.mark.gpu
+def test_a_driver_that_another_library_started_rules_out_forking():
+    code = (
+        "import ctypes; from leanstep.cli import isolation; isolation.preload(['torch', 'torch._dynamo'])\n"
+        "driver = ctypes.CDLL('libcuda.so.1'); print(isolation._can_fork())\n"
+        "driver.cuInit(0); print(isolation._can_fork())"
+    )
+    assert python("-c", code).stdout.split() == ["True", "False"]
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Real DDP and FSDP2 in this process: as the only rank, and as the first of eight that torch fakes."""
 
 import gc
+import weakref
 from contextlib import contextmanager
 
 import pytest
@@ -74,6 +75,24 @@ def test_the_first_of_eight_on_a_gpu():
     with job("fake", 8):
         ratios = [compare("8 faked:", plan, "cuda", others, width=2048, rows=4096) for plan in plans]
     assert ratios == pytest.approx([1] * len(plans), abs=0.05)
+
+
+@pytest.mark.parametrize("closed", [False, True])
+@pytest.mark.parametrize("name", ["ddp", "sharded_optimizer", "fsdp"])
+def test_a_dropped_trainer_lets_go_of_the_weights(name, closed):
+    def train():
+        model, optimizer, loss_fn, batches = wide(steps=1, width=16, depth=2)
+        weights = [weakref.ref(weight) for weight in model.parameters()]
+        trainer = leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", device="cpu", plan=LAYOUTS[name])
+        trainer.step(batches[0])
+        if closed:
+            trainer.close()
+        return weights
+
+    with job("gloo", 1):
+        weights = train()
+        gc.collect()
+        assert not any(weight() is not None for weight in weights)
 
 
 def train_alone(plan, device, folder):

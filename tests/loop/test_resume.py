@@ -14,6 +14,14 @@ from leanstep.loop.callbacks import EMA, Callback
 from tests.loop.job import assert_same_weights, new_trainer, shuffled
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 class Crash(Exception):
     pass
 
@@ -177,8 +185,9 @@ def test_a_signal_in_mid_step_saves_at_its_end(tmp_path, number, raised):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize("scenario", ["kill", "terminate_group"])
-def test_runs_that_really_die_resume_to_the_uninterrupted_weights(tmp_path, scenario):
+def test_runs_that_really_die_resume_to_the_uninterrupted_weights(tmp_path, monkeypatch, scenario):
     command = [sys.executable, "-m", "tests.loop.dying", scenario, tmp_path]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # beside a GPU, autograd has threads that no fork survives
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -211,6 +211,16 @@ def test_memory_that_stays_taken_leads_to_a_tighter_plan(reference):
     assert run.trainer._runner.record.decision.need < 400 * MIB
 
 
+def test_garbage_takes_none_of_the_budget_and_live_tensors_are_named():
+    cycle = [torch.empty(1000 * MIB, dtype=torch.uint8, device="cuda")]
+    cycle.append(cycle)
+    with pytest.raises(DoesNotFitError, match=r"Your plan peaks.* of the budget cannot be used"):
+        on_gpu(lean, CASE, steps=1, budget="1GiB", plan=FUSED)
+    del cycle
+    run = on_gpu(lean, CASE, steps=1, budget="1GiB", plan=FUSED)
+    assert run.trainer._runner.record.decision.limits.taken < 100 * MIB
+
+
 def test_a_half_applied_update_stops_training():
     run, hog = on_gpu(lean, CASE, steps=1, budget="1GiB", plan=FUSED | {"update_in_backward": {}}), Hog()
     run.model.layers[2].mlp[0].weight.register_hook(hog)

@@ -136,6 +136,12 @@ def test_when_nothing_fits_nothing_is_lost(tmp_path):
     trainer.save_state(tmp_path)
 
 
+def test_the_refusal_says_whose_plan_it_is():
+    for plan, whose in (({}, "Your plan"), (None, "The smallest plan")):
+        with pytest.raises(DoesNotFitError, match=whose):
+            lean(NOISY, budget="100KiB", plan=plan, mixed_precision="bf16")
+
+
 def test_a_teacher_that_the_loss_updates_moves_once_a_step():
     def case():
         model, centre = nn.ModuleList([models.tower(), models.tower().requires_grad_(False)]), torch.zeros(5)

@@ -1,8 +1,10 @@
 """The contract of every strategy, alone and in pairs: the same weights, and the peak that is reported."""
 
 import copy
+import gc
 import itertools
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -82,6 +84,28 @@ def test_all_at_once_leaves_the_model_the_users_own():
             torch.testing.assert_close(twin(tokens), run.model(tokens))
             torch.nn.init.zeros_(twin.layers[0].out.weight)
             assert not torch.allclose(twin(tokens), run.model(tokens))
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [*({name: SETTINGS[name]} for name in SETTINGS), {"activation_checkpointing": {"segment_ratio": 5}}],
+    ids="+".join,
+)
+def test_a_dropped_trainer_lets_go_of_the_weights(plan):
+    def remembering():
+        model, make_batch, loss_fn = CASE()
+
+        def loss_kept_with_its_graph(model, batch):
+            model.last_loss = loss_fn(model, batch)
+            return model.last_loss
+
+        return model, make_batch, loss_kept_with_its_graph
+
+    run = lean(remembering, steps=1, plan=plan)
+    weights = [weakref.ref(weight.untyped_storage()) for weight in run.model.parameters()]
+    del run
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)
 
 
 def test_selective_recomputation_replays_dropout():

@@ -16,6 +16,7 @@ from leanstep.engine.blocks import Block, Forward, patched, wrapped_forwards
 from leanstep.engine.denominators import LABEL_LOSSES, loss_arguments
 from leanstep.engine.faults import PlanViolation
 from leanstep.engine.step import Step
+from leanstep.engine.weak import weakly
 from leanstep.report import Numerics
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.sliced_loss.kernel import Lookup, Tiling
@@ -132,17 +133,19 @@ class _Heads(TorchFunctionMode):
         return len(args) == 2 and args[1] in self._weights and args[1].requires_grad and not special
 
 
+def _gradient_sink(step: Step, tied: set[Tensor], weight: Tensor) -> Tensor | None:
+    """A tied table gets one gradient that the head and the embedding both add to."""
+    if not step.own_backward or step.ranks.count > 1 or internals.has_gradient_hooks(weight):
+        return None
+    if weight.grad is None and weight in tied:
+        weight.grad = marks.label(torch.zeros_like(weight), "gradients")
+    return weight.grad
+
+
 def _install(
     step: Step, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[Head] | None = None
 ) -> None:
-    def sink(weight: Tensor) -> Tensor | None:
-        """A tied table gets one gradient that the head and the embedding both add to."""
-        if not step.own_backward or step.ranks.count > 1 or internals.has_gradient_hooks(weight):
-            return None
-        if weight.grad is None and weight in tied:
-            weight.grad = marks.label(torch.zeros_like(weight), "gradients")
-        return weight.grad
-
+    sink = weakly(_gradient_sink, step, tied)
     tiling = Tiling(tile, torch.float32, step.device.hardware.is_cuda, sink)
 
     def mode() -> _Heads:
