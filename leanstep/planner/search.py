@@ -157,6 +157,8 @@ class Search:
         ladder = self._ladders[name][0]
         if self.fits(best) and self.cost(start.using(name, ladder[0])) >= _WORTH_TRYING * self.cost(best):
             return best
+        if not (ladder := self._runnable(start, name, ladder)):
+            return best
         if self.fits(strongest := start.using(name, ladder[-1])):
             alone = self._mildest(strongest, name, ladder)
             best = self._better(best, alone)
@@ -179,6 +181,13 @@ class Search:
                     break
                 previous, tuned_once = tuned, True
         return best
+
+    def _runnable(self, plan: Plan, name: str, ladder: Ladder) -> Ladder:
+        """Without the strongest rungs, if they fail: a piece of one row may be squeezed away, say."""
+        drop = 1
+        while ladder and self._outcome(plan.using(name, ladder[-1])).error:
+            ladder, drop = ladder[:-drop], 2 * drop
+        return ladder
 
     def _better(self, first: Plan, second: Plan) -> Plan:
         return min(first, second, key=lambda p: (0, self.cost(p)) if self.fits(p) else (1, self._peak(p)))

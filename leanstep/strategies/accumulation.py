@@ -14,6 +14,7 @@ from leanstep.strategies.base import Declined, Strategy
 from leanstep.survey.cuts import Uncut
 from leanstep.survey.survey import Survey
 
+_MOST_PIECES = 4096  # joining their results takes operators for each, which a trace must hold
 _MOST_CUSTOM_PIECES = 1024
 
 
@@ -40,8 +41,8 @@ class GradientAccumulation(Strategy):
                 counts.append(2 * counts[-1])
             return [[cls(pieces=count) for count in counts]]
         rows, counts = cut.rows(batch), [2]
-        while counts[-1] < rows:
-            counts.append(max(counts[-1] + 1, int(counts[-1] * 1.2)))
+        while counts[-1] < min(rows, _MOST_PIECES):
+            counts.append(min(_MOST_PIECES, max(counts[-1] + 1, int(counts[-1] * 1.2))))
         sizes = dict.fromkeys(math.ceil(rows / count) for count in counts)
         return [[cls(micro_batch_size=size) for size in sizes]]
 

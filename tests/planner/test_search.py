@@ -1,7 +1,11 @@
 """The search's choice, against every setting of one strategy that also fits."""
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
 
+import leanstep
 from benchmarks.predicted import build
 from leanstep.cards import find_card
 from leanstep.planner.budget import Limits
@@ -26,3 +30,27 @@ def test_no_single_strategy_is_much_faster_than_the_choice(name, gpu, gib, rival
     fastest = min(outcome.seconds for outcome in outcomes if planner.fits(outcome, limits.room))
     assert planner.predictor.outcome(chosen).seconds <= 1.03 * fastest
     assert "weight_streaming" not in chosen
+
+
+def classifier(rows, loss):
+    model = nn.Sequential(nn.Linear(16, 512), nn.Tanh(), nn.Linear(512, 1))
+    batch = torch.randn(rows, 16), torch.rand(rows)
+    return model, torch.optim.AdamW(model.parameters()), loss, batch
+
+
+def squeezed(model, batch):
+    """A piece of one row loses its batch axis, and the loss refuses it."""
+    return F.binary_cross_entropy_with_logits(model(batch[0]).squeeze(), batch[1])
+
+
+def with_outputs(model, batch):
+    scores = model(batch[0])[:, 0]
+    return F.mse_loss(scores, batch[1]), scores
+
+
+@pytest.mark.parametrize(("rows", "loss"), [(2**18, with_outputs), (2**11, squeezed)])
+def test_a_batch_is_cut_even_if_single_rows_cannot_be_traced(rows, loss):
+    budget = rows * 512 * 4 // 2  # half of one activation
+    report = leanstep.plan(*classifier(rows, loss), budget=budget, device="cpu", mixed_precision="no")
+    assert report.fits
+    assert rows // 16 <= report.plan["strategies"]["gradient_accumulation"]["micro_batch_size"] <= rows // 6
