@@ -143,7 +143,8 @@ class Attributes:
         for name, module in modules:
             prefix, attributes = f"{name}." if name else "", vars(module)
             self._copies.append((prefix, attributes, attributes.copy()))
-            self._visit(prefix, module._buffers, 0)
+            buffers: Any = module._buffers  # of a TorchScript module, only a view of its own table
+            self._visit(prefix, buffers if isinstance(buffers, dict) else dict(buffers.items()), 0)
             for key in attributes.keys() - _MODULE_PLUMBING:
                 self._visit(prefix + key, attributes[key], 0)
         for other in list(others):  # kept alive, since they are told apart by id

@@ -1,5 +1,6 @@
 """Parts of a model that strategies wrap, and the patches that last only as long as one step."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -64,7 +65,7 @@ class Block:
 
 
 def is_chain(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+    return inspect.getattr_static(module, "forward", None) is nn.Sequential.forward
 
 
 def _chain(stages: Sequence[Forward], input: Any) -> Any:

@@ -139,6 +139,23 @@ def count_forward_hooks(modules: Iterable[torch.nn.Module]) -> int:
     return sum(not package.startswith(("torch.", "leanstep.", "functools")) for package in packages)
 
 
+def in_transform() -> bool:
+    """Inside `torch.vmap`, `torch.func.jvp` and the like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """A transform's wrapper has no storage of its own."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def refuses_saved_tensor_hooks(error: Exception) -> bool:
+    """`torch.func.grad`, `vjp`, `jacrev` and `hessian` do."""
+    return isinstance(error, RuntimeError) and "support saved tensor hooks" in str(error)
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """The live table: what is written here is what the module computes with."""
     return module._parameters

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -51,15 +53,19 @@ class Rewinder:
         held = Attributes(self.modules)
         self.generators = [*global_generators(self._device), *held.generators, *self.effects.generators]
         self.copied, self.watched = self.sort(held)
-        tables = [internals.own_buffers(module) for _, module in self.modules]
-        self._buffers = [(table, name, buffer) for table in tables for name, buffer in table.items()]
+        self._tables = [table for _, module in self.modules if (table := internals.own_buffers(module))]
+        self._buffers = self._buffers_now()  # kept alive, since they are told apart by id
+        self._buffer_ids = list(map(id, self._buffers))
         self._layout: list[Any] = []
         self._copies: list[Tensor] | None = None
         self._batches: list[tuple[list[Tensor], list[Tensor]]] = []
 
     def is_stale(self) -> bool:
         """A buffer has been replaced, as `model.to(...)` does."""
-        return not self.effects.attributes and any(t.get(name) is not old for t, name, old in self._buffers)
+        return not self.effects.attributes and list(map(id, self._buffers_now())) != self._buffer_ids
+
+    def _buffers_now(self) -> list[Tensor | None]:
+        return list(chain.from_iterable(map(methodcaller("values"), self._tables)))
 
     def copy_again(self) -> list[Tensor]:
         """Allocating a copy of each buffer would delay the start of every step."""

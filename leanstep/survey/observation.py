@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -98,7 +98,7 @@ class Observation:
         ]
 
 
-def observe(run: DryRun) -> Observation:
+def observe(run: DryRun, *, sees_saves: bool = True) -> Observation:
     step = run.step
     model, seen = step.workload.model, Observation()
     modules = list(model.named_modules())
@@ -124,7 +124,7 @@ def observe(run: DryRun) -> Observation:
     try:
         with torch.enable_grad(), patched(wrapped_forwards(wrappers)):
             watcher.start(modules)
-            with saved_tensors_hooks(watcher.pack, watcher.unpack), watcher:
+            with saved_tensors_hooks(watcher.pack, watcher.unpack) if sees_saves else nullcontext(), watcher:
                 loss, _ = step.forward(run.batch)
             watcher.finish()
             seen.draws_outside_torch = bool(random.advanced() or own_random.advanced())
@@ -148,6 +148,8 @@ def observe(run: DryRun) -> Observation:
     for writers in (stack for number, stack in watcher.old_writes.items() if number not in {*known, -1}):
         seen.buffers_changed.append("a tensor outside the model")
         seen.unsafe |= dict.fromkeys(writers, "changes a tensor outside the model")
+    if not sees_saves:
+        seen.unsafe = dict.fromkeys(model.modules(), "is part of a step that takes gradients with torch.func")
     for _, module in modules:
         if any(not _is_torch_hook(hook) for hook in internals.forward_hooks(module)):
             seen.unsafe.setdefault(module, "has a forward hook, which would fire twice")
@@ -200,7 +202,7 @@ class _Watcher(internals.TorchDispatchMode):
     def number(self, tensor: Tensor) -> int:
         if tensor.layout != torch.strided or tensor.is_nested:
             return -1
-        storage = tensor.untyped_storage()
+        storage = internals.untransformed(tensor).untyped_storage()
         if storage not in self._numbers:
             self._numbers[storage] = next(self._counter)
         return self._numbers[storage]
@@ -233,6 +235,8 @@ class _Watcher(internals.TorchDispatchMode):
             seen.has_own_checkpoints = True
             seen.unsafe[module] = "is already checkpointed by the model"
             return forward(*args, **kwargs)
+        if internals.in_transform():
+            seen.unsafe[module] = "runs inside a torch.func transform"
         self._check_attributes(module)  # it may be switched for this call only, as by eval()
         leaves = trees.leaves((args, kwargs)).values()
         call = Call(self.now, len(seen.saves), [self.number(t) for t in leaves if isinstance(t, Tensor)])

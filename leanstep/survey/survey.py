@@ -46,8 +46,14 @@ class Survey:
 
     @cached_property
     def seen(self) -> Observation:
+        try:
+            with self.world(self.workload.batch) as run:
+                return observe(run)
+        except Exception as error:
+            if not internals.refuses_saved_tensor_hooks(error):
+                raise
         with self.world(self.workload.batch) as run:
-            return observe(run)
+            return observe(run, sees_saves=False)
 
     @cached_property
     def partitioner(self) -> Partitioner:

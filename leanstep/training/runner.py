@@ -88,7 +88,7 @@ class Runner:
         with capped(self.device.where, None if limits.is_all_free else limits.budget):
             for _ in range(_MOST_ATTEMPTS):
                 route = self._routes.find(shape) or self._plan(batch, shape, train, headroom=failure is None)
-                if failed[route.plan] >= _MOST_FAILURES_OF_ONE_PLAN:
+                if failed and failed[route.plan] >= _MOST_FAILURES_OF_ONE_PLAN:
                     break
                 if failure is not None:
                     logger.warning("leanstep: %s; retrying the batch with: %s", failure, summary(route.plan))

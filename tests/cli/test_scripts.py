@@ -491,7 +491,7 @@ def test_bench_measures_the_scripts_own_loop_and_the_plan(command):
 def test_on_the_gpu_a_script_overflows_a_cap_that_its_plan_runs_under(command):
     script = shutil.copy(SCRIPTS / "everything_at_import.py", "train.py")
     report = command(
-        "bench", script, "--json", "--budget", "600MiB", "--", "rows = 4096", "micro_steps = 2"
+        "bench", script, "--json", "--budget", "600MiB", "--", "rows, width, micro_steps = 512, 2048, 2"
     ).report
     rows = {row["name"]: row for row in report["bench"]}
     assert (rows["baseline"]["outcome"], rows["chosen"]["outcome"]) == ("out_of_memory", "ran"), rows
