@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from leanstep.optimizer_state import members
+
 __all__ = ["TorchDispatchMode"]
 Tensors = Sequence[torch.Tensor]
 
@@ -95,7 +97,12 @@ def op_name(op: Any) -> str:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    return any(_step_hook_tables(optimizer))
+
+
+def _step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
+    """A wrapper that skips `Optimizer.__init__` has none."""
+    return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
 
 
 def run_step_pre_hooks(optimizer: Optimizer) -> None:
@@ -219,7 +226,7 @@ def argument_names(op: Any) -> list[str]:
 
 @contextmanager
 def step_hooks_suspended(optimizer: Optimizer) -> Iterator[None]:
-    tables = [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+    tables = [table for member in members(optimizer) for table in _step_hook_tables(member)]
     saved = [table.copy() for table in tables]
     for table in tables:
         table.clear()

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from leanstep import marks, trees
 from leanstep.engine import internals
+from leanstep.optimizer_state import belongings, members
 from leanstep.snapshot import RandomState, global_generators
 
 State = dict[str, Any]
@@ -68,14 +69,23 @@ class OptimizerTraits:
     state_copies: float = 2.0  # state, in multiples of the parameters
     shared_temporaries: int = 0  # temporaries as large as a parameter group
     single_temporaries: int = 2  # temporaries as large as one parameter
+    opaque: bool = False  # it may keep state elsewhere than in its `state`
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, dict[Any, OptimizerTraits]] = weakref.WeakKeyDictionary()
 
 
 def optimizer_traits(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
+    traits = _tried(optimizer, device)
+    keeps_more = len(members(optimizer)) > 1 or bool(belongings(optimizer))
+    return replace(traits, opaque=keeps_more and bool(traits.unsliceable))
+
+
+def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     """Try the optimizer's class and settings on small tensors, whole and in slices."""
     name = type(optimizer).__name__
+    if len(members(optimizer)) > 1:
+        return OptimizerTraits(f"{name} wraps another optimizer")
     if internals.step_is_patched(optimizer):
         return OptimizerTraits(f"{name}.step has been replaced on this object")
     if table := _table_of_parameters(optimizer):
@@ -167,8 +177,6 @@ def _like(optimizer: Optimizer, group: Group, parameters: list[torch.Tensor]) ->
     try:
         return type(optimizer)([group], **{k: v for k, v in optimizer.defaults.items() if k in accepted})
     except TypeError:
-        if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-            raise TypeError("it wraps another optimizer") from None
         twin = internals.without_hooks(optimizer)
         twin.param_groups, twin.state = [group], defaultdict(dict)
         return twin

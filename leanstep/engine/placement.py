@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from leanstep import marks
 from leanstep.engine import internals
 from leanstep.engine.step import Step
+from leanstep.optimizer_state import state_holders
 
 
 def arrange(step: Step) -> None:
@@ -54,11 +55,12 @@ def move_model(model: nn.Module, parameters: list[Tensor], where: torch.device) 
 def move_state(
     optimizer: Optimizer, where: torch.device, *, fused: bool = False, but: set[Tensor] | None = None
 ) -> None:
-    for group in optimizer.param_groups:
+    groups = [(holder, group) for holder in state_holders(optimizer) for group in holder.param_groups]
+    for holder, group in groups:
         # torch keeps step counters on the host, unless a kernel reads them.
         counters = where if fused or group.get("fused") or group.get("capturable") else torch.device("cpu")
         for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
+            state = holder.state.get(parameter, {})
             for key, value in state.items():
                 if not isinstance(value, Tensor) or (but and parameter in but and _is_bulky(value)):
                     continue

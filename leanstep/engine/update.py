@@ -329,7 +329,7 @@ class Updater:
         try:
             step()
         except BaseException as error:
-            if versions == list(map(internals.version, watched)):
+            if not self.traits.opaque and versions == list(map(internals.version, watched)):
                 for parameter in stateless:
                     states.pop(parameter, None)
                 raise

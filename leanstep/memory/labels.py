@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep.memory import internals
+from leanstep.optimizer_state import members
 from leanstep.trace import Allocation, Category
 from leanstep.trees import flat_tensors
 
@@ -36,8 +37,9 @@ class Labels:
                         self.settle(tensor.grad, "gradients", name)
 
     def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if all(known() is not optimizer for known in self._optimizers):
-            self._optimizers.append(weakref.ref(optimizer))
+        for member in members(optimizer):
+            if all(known() is not member for known in self._optimizers):
+                self._optimizers.append(weakref.ref(member))
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if not nn.parameter.is_lazy(parameter):

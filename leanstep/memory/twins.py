@@ -11,6 +11,7 @@ from leanstep.errors import TraceError
 from leanstep.memory import internals
 from leanstep.memory.phantoms import CPU, phantom_like, view_on
 from leanstep.memory.values import Values, is_small, twin_storage
+from leanstep.optimizer_state import belongings, members, state_holders
 from leanstep.snapshot import Attributes, RandomState, global_generators, within_reach
 from leanstep.trees import map_tensors
 from leanstep.workload import Workload
@@ -98,10 +99,14 @@ class Twins:
             self.swap(parameter, keep_values=False)
         for buffer in buffers:
             self.swap(buffer, keep_values=True)
-        self._swap_optimizer(workload.optimizer)
+        self._undo.callback(Attributes([], belongings(workload.optimizer)).restore)
+        for member in members(workload.optimizer):
+            self._undo.callback(_refill, vars(member), dict(vars(member)))
+        for holder in state_holders(workload.optimizer):
+            self._swap_optimizer(holder)
 
     def _swap_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        mappings: list[dict[Any, Any]] = [vars(optimizer), optimizer.state, *optimizer.param_groups]
+        mappings: list[dict[Any, Any]] = [optimizer.state, *optimizer.param_groups]
         for mapping in mappings:
             self._undo.callback(_refill, mapping, dict(mapping))
         for sequence in (optimizer.param_groups, *(group["params"] for group in optimizer.param_groups)):

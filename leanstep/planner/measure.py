@@ -16,6 +16,7 @@ from leanstep.cards import detect
 from leanstep.engine import internals
 from leanstep.engine.device import Device
 from leanstep.engine.placement import arrange, capped, use_expandable_segments
+from leanstep.optimizer_state import state_holders
 from leanstep.planner.planner import Options, Planner
 from leanstep.plans import Plan
 from leanstep.report import Footprint
@@ -26,7 +27,7 @@ from leanstep.workload import Workload
 def held_tensors(workload: Workload, batch: Any = None) -> list[Tensor]:
     parameters = workload.parameters()
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    state = trees.tensors_in(list(workload.optimizer.state.values()))
+    state = trees.tensors_in([list(holder.state.values()) for holder in state_holders(workload.optimizer)])
     return [*parameters, *gradients, *workload.model.buffers(), *state, *trees.tensors_in(batch)]
 
 

@@ -96,7 +96,7 @@ class Predictor:
         states, simulated = workload.optimizer.state, self.stage.source == "predicted"
         if not (self.train and updates):
             steps = 1
-        elif self._state is None or not simulated:
+        elif self._state is None or not simulated or self.survey.traits.opaque:
             steps = 2
         settled = self._state if steps == 1 and self.train and updates else None
         with (

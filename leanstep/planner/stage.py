@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from leanstep import trees
 from leanstep.engine.device import Device
@@ -18,6 +19,7 @@ from leanstep.memory.phantoms import is_phantom, phantom_like
 from leanstep.memory.recorder import record
 from leanstep.memory.simulation import simulate
 from leanstep.memory.values import is_small
+from leanstep.optimizer_state import belongings, members, state_holders
 from leanstep.report import Source
 from leanstep.snapshot import Attributes
 from leanstep.trace import Trace
@@ -55,9 +57,7 @@ class RealStage(Stage):
     def scene(self, workload: Workload, *, attribute: bool = False) -> Iterator[Scene]:
         where, optimizer, parameters = self.device.where, workload.optimizer, workload.parameters()
         weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
-        states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(optimizer.state.values()))
-        saved = dict(zip(optimizer.state, copy.deepcopy(states), strict=True))
-        groups = [dict(group) for group in optimizer.param_groups]
+        restore_optimizer = _kept_on_host(optimizer)
         with untouched(workload, where):
             move_state(optimizer, where)
             batch = trees.map_tensors(lambda t: t.to(where, copy=True), workload.batch)
@@ -69,11 +69,29 @@ class RealStage(Stage):
             finally:
                 for parameter, weight in zip(parameters, weights, strict=True):
                     parameter.data.copy_(weight)
-                optimizer.state.clear()
-                optimizer.state.update(saved)
-                for group, before in zip(optimizer.param_groups, groups, strict=True):
-                    group.update(before)
+                restore_optimizer()
                 move_state(optimizer, where, but=set(parameters))
+
+
+def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
+    """Returns what puts the optimizer back as it is now."""
+    attributes = Attributes([], belongings(optimizer))
+    values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in attributes.tensors}
+    tables: list[tuple[Any, Any]] = [(vars(member), dict(vars(member))) for member in members(optimizer)]
+    for holder in state_holders(optimizer):
+        states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
+        tables.append((holder.state, dict(zip(holder.state, copy.deepcopy(states), strict=True))))
+        tables += [(group, dict(group)) for group in holder.param_groups]
+
+    def restore() -> None:
+        attributes.restore()
+        for tensor, value in values.items():
+            tensor.data.copy_(value)
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+
+    return restore
 
 
 @contextmanager
