@@ -35,9 +35,9 @@ class RankError(LeanstepError):
 
 
 class DoesNotFitError(LeanstepError):
-    """No plan fits the budget. `report` says what holds the memory."""
+    """No plan fits the budget. `report` says what holds the memory, unless no step could be measured."""
 
-    def __init__(self, message: str, report: "Report") -> None:
+    def __init__(self, message: str, report: "Report | None") -> None:
         super().__init__(message)
         self.report = report
 

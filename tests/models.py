@@ -85,3 +85,10 @@ def classify(model, batch):
 
 def classifier(rows=24, width=16, depth=4, loss_fn=classify, extra=lambda: ()):
     return lambda: (tower(width, depth, extra=extra), labelled(rows, width), loss_fn)
+
+
+def classify_with_values(model, batch):
+    """Cannot be traced without data."""
+    loss = classify(model, batch)
+    assert loss.detach().cpu().numpy() > 0
+    return loss

@@ -39,6 +39,7 @@ class Outcome:
     host_bytes: int = 0
     trace: Trace | None = None
     error: str = ""
+    ran_out: bool = False  # of memory, when measured: it is too large by an unknown amount
 
 
 class Predictor:
@@ -134,7 +135,7 @@ class Predictor:
             return Outcome(error=f"It would not be exact: {violation}.")
         except Exception as error:
             if is_out_of_memory(error):
-                return Outcome(error="It ran out of memory when measured.")
+                return Outcome(error="It ran out of memory when measured.", ran_out=True)
             return Outcome(error=f"The step fails with it: {first_sentence(error)}")
 
     def read(self, trace: Trace) -> Outcome:

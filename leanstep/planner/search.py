@@ -185,7 +185,7 @@ class Search:
     def _runnable(self, plan: Plan, name: str, ladder: Ladder) -> Ladder:
         """Without the strongest rungs, if they fail: a piece of one row may be squeezed away, say."""
         drop = 1
-        while ladder and self._outcome(plan.using(name, ladder[-1])).error:
+        while ladder and (last := self._outcome(plan.using(name, ladder[-1]))).error and not last.ran_out:
             ladder, drop = ladder[:-drop], 2 * drop
         return ladder
 
@@ -211,7 +211,8 @@ class Search:
                 break
             trial = self._within_host(plan, name, self._ladders[name][0][: rung + 1 or None])
             # Where the peak stays, it may be in a phase that a later strategy lowers.
-            if self._peak(trial) <= min(NEVER - 1, self._peak(plan) * 1.05):
+            both_ran_out = self._outcome(plan).ran_out and self._outcome(trial).ran_out
+            if both_ran_out or self._peak(trial) <= min(NEVER - 1, self._peak(plan) * 1.05):
                 plan = trial
         return plan
 

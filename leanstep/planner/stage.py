@@ -1,6 +1,7 @@
 """Where a planned step is tried out: on tensors without data, or else for real with everything put back."""
 
 import copy
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +56,8 @@ class RealStage(Stage):
 
     @contextmanager
     def scene(self, workload: Workload, *, attribute: bool = False) -> Iterator[Scene]:
+        if self.device.is_real_cuda:
+            gc.collect()  # a step that ran out of memory leaves its tensors in cycles
         where, optimizer, parameters = self.device.where, workload.optimizer, workload.parameters()
         weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
         restore_optimizer = _kept_on_host(optimizer)

@@ -15,6 +15,7 @@ from leanstep.survey.cuts import Uncut
 from leanstep.survey.survey import Survey
 
 _MOST_PIECES = 4096  # joining their results takes operators for each, which a trace must hold
+_MOST_MEASURED_PIECES = 64  # where the step needs data, planning really runs every piece
 _MOST_CUSTOM_PIECES = 1024
 
 
@@ -41,8 +42,9 @@ class GradientAccumulation(Strategy):
                 counts.append(2 * counts[-1])
             return [[cls(pieces=count) for count in counts]]
         rows, counts = cut.rows(batch), [2]
-        while counts[-1] < min(rows, _MOST_PIECES):
-            counts.append(min(_MOST_PIECES, max(counts[-1] + 1, int(counts[-1] * 1.2))))
+        most = min(rows, _MOST_PIECES if survey.seen.simulated else _MOST_MEASURED_PIECES)
+        while counts[-1] < most:
+            counts.append(min(most, max(counts[-1] + 1, int(counts[-1] * 1.2))))
         sizes = dict.fromkeys(math.ceil(rows / count) for count in counts)
         return [[cls(micro_batch_size=size) for size in sizes]]
 

@@ -189,7 +189,7 @@ class Runner:
                 shape = Shape.of(stretched, shape.kind[0])
             else:
                 chosen = None
-        planner, decision = chosen or self.chooser.choose(batch, batch, train=train, first=first)
+        planner, decision = chosen or self._choose(batch, train, first)
         record = Record(planner, decision, self.chooser.verification, shape.volume)
         largest = self.record is None or not self._record_is_current or record.volume >= self.record.volume
         if train and (largest or not decision.fits):
@@ -202,6 +202,19 @@ class Runner:
         route = Route(shape, decision.plan, record, self._attempts(planner, decision))
         self._routes.add(route)
         return route
+
+    def _choose(self, batch: Any, train: bool, first: bool) -> tuple[Planner, Decision]:
+        try:
+            return self.chooser.choose(batch, batch, train=train, first=first)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Out here, so that it does not hold the failed step's tensors.
+        raise DoesNotFitError(
+            f"The step does not fit in {format_size(self.chooser.limits.budget)}. It had to be planned by "
+            "running it, and every try ran out of memory. No weight has changed. Raise the budget.",
+            None,
+        )
 
     def _announce(self, decision: Decision) -> None:
         lowered = decision.plan.strategies.get("mixed_precision")

@@ -251,6 +251,23 @@ def test_nothing_fits_and_nothing_is_held(tmp_path):
     trainer.save_state(tmp_path)
 
 
+@pytest.mark.parametrize("wrapped", [False, True], ids=["needs values", "DataParallel"])
+def test_a_step_that_must_be_measured_is_planned_under_the_cap(wrapped):
+    def case():
+        loss_fn = models.classify if wrapped else models.classify_with_values
+        model, make_batch, _ = models.classifier(rows=16384, width=256, depth=8)()
+        return torch.nn.DataParallel(model, [0]) if wrapped else model, make_batch, loss_fn
+
+    reference = on_gpu(plain, case, measure=True)
+    reference.model.cpu()
+    reference.optimizer = None
+    run = on_gpu(lean, case, budget=reference.peak // 2 + 90 * MIB)
+    assert run.trainer._runner.chooser.needs_values
+    assert reference.error(run) < 1e-3
+    with pytest.raises(DoesNotFitError):
+        on_gpu(lean, case, budget="80MiB")
+
+
 def test_sparse_products_match():
     from tests.training.test_sparse import graph
 

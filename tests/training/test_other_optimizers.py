@@ -50,13 +50,7 @@ OPTIMIZERS = {
 }
 
 
-def needs_values(model, batch):
-    loss = models.classify(model, batch)
-    assert loss.detach().numpy() > 0
-    return loss
-
-
-@pytest.mark.parametrize("loss_fn", [models.classify, needs_values], ids=["traced", "measured"])
+@pytest.mark.parametrize("loss_fn", [models.classify, models.classify_with_values], ids=["traced", "real"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_same_weights_when_planned_first_and_midway(name, loss_fn):
     def case():

@@ -12,6 +12,7 @@ from torch import nn
 
 from leanstep import DoesNotFitError, LeanTrainer, UpdateInterruptedError
 from leanstep.planner.planner import Planner
+from leanstep.planner.predictor import Predictor
 from tests import models
 from tests.plain import adamw, lean, plain, resident, sgd
 from tests.profiled import profiled_peak
@@ -134,6 +135,42 @@ def test_when_nothing_fits_nothing_is_lost(tmp_path):
     assert not any(isinstance(item, torch.Tensor) for item in gc.get_referents(vars(caught.value)))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     trainer.save_state(tmp_path)
+
+
+@pytest.fixture
+def capped_measurements(monkeypatch):
+    """As on a GPU, a step that is measured fails when it passes the budget."""
+
+    def cap(budget):
+        def trace(self, plan, **options):
+            found = uncapped(self, plan, **options)
+            if self.stage.source == "measured" and self.read(found).peak > budget:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return found
+
+        monkeypatch.setattr(Predictor, "trace", trace)
+        return budget
+
+    uncapped = Predictor.trace
+    return cap
+
+
+def test_measuring_combines_strategies_that_each_run_out_alone(capped_measurements):
+    case = models.classifier(
+        128, 64, loss_fn=models.classify_with_values, extra=lambda: [nn.BatchNorm1d(256)]
+    )
+    reference = plain(case, optimizer=adamw, measure=True)
+    smallest = lean(case, optimizer=adamw, plan={"activation_checkpointing": {}}, measure=True).peak
+    run = lean(case, optimizer=adamw, budget=capped_measurements(int(0.97 * smallest)), measure=True)
+    assert reference.error(run) < 1e-4
+    assert run.peak <= 0.97 * smallest
+
+
+def test_when_every_measurement_runs_out_the_step_does_not_fit(capped_measurements):
+    case = models.classifier(loss_fn=models.classify_with_values)
+    with pytest.raises(DoesNotFitError, match="every try ran out") as caught:
+        lean(case, budget=capped_measurements(100_000))
+    assert caught.value.report is None and caught.value.__context__ is None
 
 
 def test_the_refusal_says_whose_plan_it_is():
