@@ -45,6 +45,8 @@ def _is_bulky(value: object) -> bool:
 def move_model(model: nn.Module, parameters: list[Tensor], where: torch.device) -> None:
     """In place, so that the optimizer, tied weights and the user's references all follow."""
     moving = [tensor for tensor in (*parameters, *model.buffers()) if tensor.device != where]
+    if moving and where.type == "cuda":
+        torch.cuda.empty_cache()  # or a small weight could pin a large cached segment for good
     for tensor in moving:
         tensor.grad, tensor.data = None, tensor.data.to(where)
     for module in model.modules() if moving else ():

@@ -15,7 +15,7 @@ from leanstep.units import MIB
 # worse, and with fixed segments so can a slightly larger cap.
 _FURTHER_STEPS = 3
 _OTHER_LAYOUTS = {True: 4, False: 6}  # by whether segments expand
-_ROOMY = 0.8  # a trace that reserves less of the cap than this needs no luck
+ROOMY = 0.8  # a trace that reserves less of the cap than this needs no luck
 _NEARBY_CAPS = (1.0, 1.007, 1.015, 1.025, 1.04, 1.06)
 
 
@@ -131,7 +131,7 @@ def _all_run(variants: Iterable[Trace], cap: int, expandable: bool) -> bool:
             outcome = replay(trace, int(cap * share), expandable=expandable)
             if outcome is None:
                 return False
-            if outcome.peak_reserved < _ROOMY * cap and not outcome.was_short and not number:
+            if outcome.peak_reserved < ROOMY * cap and not outcome.was_short and not number:
                 return True
             if not outcome.was_short:
                 break  # any larger cap gives the same run

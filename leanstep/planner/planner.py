@@ -11,7 +11,7 @@ from leanstep.engine.faults import is_out_of_memory
 from leanstep.engine.optimizers import optimizer_traits
 from leanstep.errors import TraceError, UsageError
 from leanstep.hardware import Hardware
-from leanstep.memory.allocator import replay, runs_under, smallest_cap
+from leanstep.memory.allocator import ROOMY, replay, runs_under, smallest_cap
 from leanstep.memory.footprint import safety_margin
 from leanstep.memory.phantoms import is_phantom
 from leanstep.planner.budget import Limits
@@ -24,6 +24,7 @@ from leanstep.strategies.base import Declined
 from leanstep.strategies.expandable_segments import ExpandableSegments
 from leanstep.strategies.mixed_precision import DTYPES, MixedPrecision
 from leanstep.strategies.registry import STRATEGIES, strategies_of
+from leanstep.strategies.update_in_backward import UpdateInBackward
 from leanstep.trace import Trace
 from leanstep.workload import Workload
 
@@ -166,6 +167,10 @@ class Planner:
             ladders = STRATEGIES[name].ladders(self.predictor.survey)
         except Declined as declined:
             return Declined(declined.reason, declined.status)  # without the frames behind it
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return Declined("Looking for its settings ran out of memory.")
         return [[strategy.settings() for strategy in ladder] for ladder in ladders]
 
     def decide(self, limits: Limits, barred: Mapping[str, str], floor: Plan | None = None) -> Decision:
@@ -260,8 +265,10 @@ class Planner:
         cap = limits.room - safety_margin(trace, self.hardware, limits.room)
         if self._can_expand and _EXPANDABLE not in plan:
             # Under a cap the allocator would get by through releasing its cache, at a cost on every step.
-            roomy = replay(trace)
-            plan = plan if roomy is not None and roomy.peak_reserved <= cap else plan.using(_EXPANDABLE, {})
+            # And fixed segments fragment by what the process did before: no risk for a step with no retry.
+            free_run, most = replay(trace), cap * (ROOMY if UpdateInBackward.name in plan else 1)
+            if free_run is None or free_run.peak_reserved > most:
+                plan = plan.using(_EXPANDABLE, {})
         fits = runs_under(trace, self.hardware, cap, expandable=_EXPANDABLE in plan)
         need = self._need(trace, _EXPANDABLE in plan)
         need = min(need, limits.room) if fits else max(need, limits.room + 1)

@@ -33,7 +33,7 @@ class Uncut:
 
 
 def find_cut(workload: Workload, world: World, seen: Observation) -> Cut | Uncut:
-    found = _with_splitter(workload, world) if workload.split_batch else _by_axes(workload, world, seen)
+    found = (_with_splitter if workload.split_batch else _by_axes)(workload, world, seen)
     if isinstance(found, Uncut):
         return found
     changed = sorted({*seen.buffers_changed, *seen.accumulating})
@@ -224,7 +224,7 @@ class _Reductions(Denominators):
             self.means.append(site)
 
 
-def _with_splitter(workload: Workload, world: World) -> Cut | Uncut:
+def _with_splitter(workload: Workload, world: World, seen: Observation) -> Cut | Uncut:
     """There is no axis to follow, so the weights are a guess from the loss, which the probe must confirm."""
     cut = Cut(
         {}, splitter=workload.split_batch, doubt="the batch is cut by your split_batch", draws_random=True
@@ -234,7 +234,7 @@ def _with_splitter(workload: Workload, world: World) -> Cut | Uncut:
         return Uncut("split_batch gave one piece when asked for two")
     reductions = _Reductions()
     try:
-        with world(pieces[0]) as run, torch.enable_grad():
+        with world(pieces[0]) as run, torch.enable_grad(), seen.sparing():
             _, outputs = run.step.forward(run.batch, reductions)
     except UsageError:
         raise

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.flop_counter import flop_registry
 
 from leanstep import marks, trees
@@ -51,6 +51,7 @@ class Observation:
     buffers_changed: list[str] = field(default_factory=list)  # in place, or by rebinding
     accumulating: list[str] = field(default_factory=list)  # attributes that count, average or collect
     scalar_reductions: list[int] = field(default_factory=list)  # when a tensor was reduced to one number
+    sees_saves: bool = True  # torch.func allows no hooks on saved tensors
     draws_random: bool = False
     simulated: bool = field(default_factory=marks.simulated)
     changed_tensors: list[Tensor] = field(default_factory=list)  # weights, and tensors in closures
@@ -80,6 +81,10 @@ class Observation:
         generators += reachable_generators(module.forward for _, module in modules)
         return Effects(frozenset(self.written), frozenset(changed), inputs, tuple(generators))
 
+    def sparing(self) -> AbstractContextManager[Any]:
+        """For another forward pass. With real tensors, all that it saves may be too much for the device."""
+        return save_on_cpu() if self.sees_saves and not self.simulated else nullcontext()
+
     def calls_of(self, block: Block) -> list[Call]:
         if block.span is None:
             return self.calls.get(block.module, [])
@@ -100,7 +105,7 @@ class Observation:
 
 def observe(run: DryRun, *, sees_saves: bool = True) -> Observation:
     step = run.step
-    model, seen = step.workload.model, Observation()
+    model, seen = step.workload.model, Observation(sees_saves=sees_saves)
     modules = list(model.named_modules())
     watcher = _Watcher(run, seen)
     random = RandomState(global_generators(step.device.where)[-2:])

@@ -170,12 +170,15 @@ class Runner:
                 chooser.bar(failure.strategy, f"It would not be exact: {failure.reason}.")
             chooser.distrust()
             return
-        gc.collect()
-        if self.device.is_real_cuda:
-            torch.cuda.empty_cache()
+        self._empty_cache()
         chooser.given, need = None, route.record.decision.need
         if chooser.limits_now(batch).room >= need:  # nothing took the memory, so the prediction was low
             chooser.ceiling = int(min(need, chooser.ceiling or need) * _TIGHTER)
+
+    def _empty_cache(self) -> None:
+        gc.collect()
+        if self.device.is_real_cuda:
+            torch.cuda.empty_cache()
 
     def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> Route:
         self._arranged = None  # verification may move things
@@ -201,6 +204,8 @@ class Runner:
         self._announce(decision)
         route = Route(shape, decision.plan, record, self._attempts(planner, decision))
         self._routes.add(route)
+        if self.device.is_real_cuda:
+            self._empty_cache()  # the prediction starts without the segments that verification left
         return route
 
     def _choose(self, batch: Any, train: bool, first: bool) -> tuple[Planner, Decision]:

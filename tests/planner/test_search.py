@@ -8,10 +8,12 @@ from torch import nn
 import leanstep
 from benchmarks.predicted import build
 from leanstep.cards import find_card
+from leanstep.memory.allocator import replay
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Options, Planner
 from leanstep.plans import Plan
-from leanstep.units import GIB
+from leanstep.trace import Allocation, Release, Trace
+from leanstep.units import GIB, MIB
 
 
 @pytest.mark.parametrize(
@@ -54,3 +56,17 @@ def test_a_batch_is_cut_even_if_single_rows_cannot_be_traced(rows, loss):
     report = leanstep.plan(*classifier(rows, loss), budget=budget, device="cpu", mixed_precision="no")
     assert report.fits
     assert rows // 16 <= report.plan["strategies"]["gradient_accumulation"]["micro_batch_size"] <= rows // 6
+
+
+def test_a_step_that_cannot_be_retried_runs_whatever_the_cache_held_before():
+    card, cap = find_card("h100"), int(2.5 * GIB)
+    decision = Planner(build("gpt2_small", card), card, Options("bf16")).decide(Limits(cap), {})
+    assert "update_in_backward" in decision.plan
+
+    def runs(expandable):
+        cached = [Allocation(size * MIB) for size in range(200, 500, 50)]
+        traces = (Trace([block, Release(block), *decision.trace.events]) for block in cached)
+        return all(replay(trace, cap, expandable=expandable) for trace in traces)
+
+    assert decision.fits and not runs(expandable=False)
+    assert runs(expandable="expandable_segments" in decision.plan)

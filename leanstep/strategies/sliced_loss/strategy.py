@@ -211,13 +211,18 @@ def _find(survey: Survey) -> _Pattern:
         Block(name, module): [lambda forward, module=module: partial(search.inside, module, forward)]
         for name, module in workload.model.named_modules()
     }
-    with survey.world(workload.batch) as run, torch.enable_grad(), patched(wrapped_forwards(wrappers)):
+    with (
+        survey.world(workload.batch) as run,
+        torch.enable_grad(),
+        survey.seen.sparing(),
+        patched(wrapped_forwards(wrappers)),
+    ):
         run.step.forward(run.batch, search)
     if not pattern.weights:
         return pattern
     pattern.users = set().union(*(search.users[weight] for weight in pattern.weights))
     heads: list[Head] = []
-    with survey.world(workload.batch) as run, torch.enable_grad():
+    with survey.world(workload.batch) as run, torch.enable_grad(), survey.seen.sparing():
         _install(run.step, pattern, _LARGEST_TILE, set(), heads)
         with patched(wrapped_forwards(run.step.wrappers)):
             try:
