@@ -47,11 +47,12 @@ class Partial:
 
 def lines_up(parameter: torch.Tensor, state: State) -> bool:
     """A fused kernel walks raw memory, so the weight, its gradient and its state must be laid out alike."""
-    others = [t for t in (parameter.grad, *state.values()) if isinstance(t, torch.Tensor) and t.dim()]
+    others = [t for t in (parameter.grad, *state.values()) if isinstance(t, torch.Tensor)]
+    if parameter.is_contiguous():
+        return all(map(torch.Tensor.is_contiguous, others))  # a sparse tensor is not
+    others = [tensor for tensor in others if tensor.dim()]
     if any(tensor.is_sparse for tensor in others):
         return False
-    if parameter.is_contiguous():
-        return all(tensor.is_contiguous() for tensor in others)
     span = 1 + sum((size - 1) * step for size, step in zip(parameter.shape, parameter.stride(), strict=True))
     return span == parameter.numel() and all(tensor.stride() == parameter.stride() for tensor in others)
 

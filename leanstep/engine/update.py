@@ -141,8 +141,8 @@ class Updater:
             return True
         if not self.settings.fused and size_of(parameter) > self._slice_bytes:
             return True
-        state = self.optimizer.state.get(parameter, {})
-        return any(per_element(v, parameter) and self.device.on_host(v) for v in state.values())
+        values, on_host = self.optimizer.state.get(parameter, {}).values(), self.device.on_host
+        return any(isinstance(v, Tensor) and on_host(v) and per_element(v, parameter) for v in values)
 
     def _flush(self) -> None:
         # Fused SGD cannot mix parameters that have momentum with ones that have none yet.
@@ -322,8 +322,9 @@ class Updater:
     ) -> None:
         """Run part of the update. If memory runs out, either nothing has changed or training stops."""
         states = self.optimizer.state
-        stateless = [p for p in parameters if not states.get(p)]
-        counters = (states[p].get("step") for p in parameters if p in states)
+        found = list(map(states.get, parameters))
+        stateless = [p for p, state in zip(parameters, found, strict=True) if not state]
+        counters = [state.get("step") for state in found if state]
         watched = [*watched, *parameters, *(c for c in counters if isinstance(c, Tensor))]
         versions = list(map(internals.version, watched))
         try:

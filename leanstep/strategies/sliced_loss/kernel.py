@@ -35,10 +35,14 @@ class Tiling:
     def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Tiling"]]:
         """Each run of classes, with its tiling. Only full tiles are worth a compilation."""
         width = max(_ALIGNMENT, self.elements // max(rows, features) // _ALIGNMENT * _ALIGNMENT)
-        edges = sorted({*range(0, classes, width), classes - classes % 8, classes})
+        fuses = self.fuse is not None and not marks.simulated()
+        # Compiled kernels need no float32 copy of a tile, and fewer tiles spare the host.
+        full = 2 * width if fuses and self.dtype != self.wide else width
+        rest = classes - classes % full
+        edges = sorted({*range(0, rest, full), *range(rest, classes, width), classes - classes % 8, classes})
         eager = replace(self, fuse=None)
         for start, stop in marks.alike(list(pairwise(edges))):
-            yield slice(start, stop), self if stop - start == width and not marks.simulated() else eager
+            yield slice(start, stop), self if fuses and stop - start == full else eager
 
     def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.fuse(function) if self.fuse else function
@@ -85,7 +89,7 @@ def _slopes(
     if torch.compiler.is_compiling():
         is_label = torch.arange(logits.size(1), device=logits.device) == column.unsqueeze(1)
         slopes = (logits.float() - normaliser.unsqueeze(1)).exp() - is_label * hit.unsqueeze(1)
-        return (slopes if spread is None else slopes - spread).to(dtype)
+        return logits.copy_(slopes if spread is None else slopes - spread)
     inside = column.clamp(0, logits.size(1) - 1).unsqueeze(1)
     change = (hit * (inside.squeeze(1) == column)).unsqueeze(1)
     logits.sub_(normaliser.unsqueeze(1))
