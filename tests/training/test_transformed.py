@@ -48,6 +48,8 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_same_weights_and_buffers_in_less_memory(name):
+    if name.startswith(("scripted", "traced")) and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     reference = plain(CASES[name], measure=True)
     run = lean(CASES[name], budget=int(0.7 * reference.peak), measure=True)
     assert reference.error(run) < 1e-4
