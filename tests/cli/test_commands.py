@@ -38,8 +38,10 @@ def write(source=WORKLOAD, name="workload.py"):
     return name
 
 
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT, timeout=300)
+def python(*arguments, timeout=60):
+    return subprocess.run(
+        [sys.executable, *arguments], capture_output=True, text=True, cwd=ROOT, timeout=timeout
+    )
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["plan", "--help"], ["plan", "absent.py"]])
@@ -227,7 +229,7 @@ def test_a_driver_that_another_library_started_rules_out_forking():
 def test_on_the_gpu_the_budget_is_a_cap(tmp_path):
     (tmp_path / "wide.py").write_text(WORKLOAD.replace("1024", "262_144"))
     options = ["--budget", "600MiB", "--mixed-precision", "no", "--json"]
-    done = python("-m", "leanstep", "bench", str(tmp_path / "wide.py"), *options)
+    done = python("-m", "leanstep", "bench", str(tmp_path / "wide.py"), *options, timeout=300)
     assert done.returncode == 0, done.stderr
     rows = {row["name"]: row for row in json.loads(done.stdout)["bench"]}
     assert (rows["baseline"]["outcome"], rows["chosen"]["outcome"]) == ("out_of_memory", "ran")

@@ -15,11 +15,7 @@ def block(*extra):
 
 
 def case_of(make_model, loss_fn=models.classify):
-    def make_batch(step):
-        generator = torch.Generator().manual_seed(step)
-        return torch.randn(1024, 16, generator=generator), torch.randint(16, (1024,), generator=generator)
-
-    return lambda: (make_model(), make_batch, loss_fn)
+    return lambda: (make_model(), models.labelled(1024, classes=16), loss_fn)
 
 
 def stack():
