@@ -1,6 +1,6 @@
 """A real job. Its ranks confer on the host before each collective, so a failure leaves none waiting."""
 
-import ctypes
+import atexit
 import os
 import pickle
 import struct
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from leanstep.distributed.group import Group, row_span
+from leanstep.distributed.loans import lend, lend_bytes, wait_for_returns
 from leanstep.engine.faults import PlanViolation, is_out_of_memory
 from leanstep.errors import RankError, UsageError
 from leanstep.hardware import Hardware
@@ -56,16 +57,8 @@ def _host_group(world: Any, seconds: float) -> Any:
     """One for all the trainers of a process. Host memory is there even when the device's has run out."""
     if dist.get_backend() == "fake":
         return None
+    atexit.register(wait_for_returns)
     return dist.new_group(backend="gloo", timeout=timedelta(seconds=seconds))
-
-
-def _lent(tensor: Tensor) -> Tensor:
-    """A view that does not keep the memory alive. gloo's threads let go late, which would raise the peak."""
-    if not tensor.is_cpu or not tensor.numel():
-        return tensor
-    assert tensor.is_contiguous()
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
 
 
 class Job(Group):
@@ -123,12 +116,12 @@ class Job(Group):
         return messages
 
     def _gather_bytes(self, own: bytes, size: int) -> list[bytearray]:
-        slots = [bytearray(own[:size].ljust(size, b"\0")) for _ in range(self.count + 1)]
+        slots = bytearray(own[:size].ljust(size, b"\0") * (self.count + 1))
         if self.host_group is not None:
-            sent, *received = (torch.frombuffer(slot, dtype=torch.uint8) for slot in slots)
+            sent, *received = lend_bytes(slots).split(size)
             with self.guarded():
                 dist.all_gather(received, sent, group=self.host_group)
-        return slots[1:]
+        return [slots[start : start + size] for start in range(size, len(slots), size)]
 
     @contextmanager
     def guarded(self) -> Iterator[None]:
@@ -150,7 +143,7 @@ class Job(Group):
 
     def add_up(self, tensor: Tensor) -> None:
         with self.guarded():
-            dist.all_reduce(_lent(tensor), group=self._group_for(tensor))
+            dist.all_reduce(lend(tensor), group=self._group_for(tensor))
 
     def join_rows(self, whole: Tensor) -> None:
         with self.guarded():
@@ -162,7 +155,7 @@ class Job(Group):
             for rank in range(self.count):
                 part = whole.narrow(0, *row_span(len(whole), self.count, rank))
                 if part.numel():
-                    dist.broadcast(_lent(part), src=rank, group=self._group_for(whole))
+                    dist.broadcast(lend(part), src=rank, group=self._group_for(whole))
 
     def add_up_rows(self, own: Tensor, whole: Tensor) -> None:
         """Fill `own` with this rank's rows of the sum of every rank's `whole`, which is used up."""

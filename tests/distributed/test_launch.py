@@ -56,6 +56,11 @@ def test_the_recipe_under_torchrun_shards_and_prints_once():
     assert len(re.findall(r"6 steps in", output)) == len(re.findall("Last loss", output)) == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
+def test_ranks_exit_cleanly_when_gloo_lags(tmp_path):
+    assert output_of(Path(__file__).with_name("late_exit.py"), tmp_path).endswith("[0, 0, 0, 0]\n")
+
+
 def under_accelerate():
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
