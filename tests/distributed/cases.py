@@ -32,7 +32,7 @@ class Tagger(nn.Module):
         self.table = nn.Embedding(classes, width)
         self.layers = nn.ModuleList(
             nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
-            for _ in range(5)
+            for _ in range(3)
         )
         self.unused = nn.Linear(width, width)
         self.temperature = nn.Parameter(torch.tensor(0.1))

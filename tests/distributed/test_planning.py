@@ -57,7 +57,7 @@ def test_predicted_memory_is_within_five_percent(two, layout, extra, rows):
 
 
 def train_within(budgets, reports):
-    model, optimizer, loss_fn, batches = wide()
+    model, optimizer, loss_fn, batches = wide(depth=5)
     with leanstep.LeanTrainer(
         model, optimizer, loss_fn, budgets[dist.get_rank()], mixed_precision="no"
     ) as trainer:
@@ -69,13 +69,13 @@ def train_within(budgets, reports):
     return outcome(model, optimizer, losses) | {"plan": plan, "peak": peak, "report": report}
 
 
-@pytest.mark.parametrize(("smallest", "needed"), [(36, "sharded_optimizer"), (28, "fsdp")])
+@pytest.mark.parametrize(("smallest", "needed"), [(19, "sharded_optimizer"), (15, "fsdp")])
 def test_the_smallest_budget_decides(two, smallest, needed):
     results = two.run(train_within, ["1GiB", smallest * MIB], needed == "fsdp")
     assert results[0]["plan"] == results[1]["plan"]
     assert needed in results[0]["plan"]
     assert max(result["peak"] for result in results) <= smallest * MIB
-    assert_same(results, plain_steps(*wide()))
+    assert_same(results, plain_steps(*wide(depth=5)))
     if needed == "fsdp":
         report = results[0]["report"]
         assert report["ranks"] == 2
@@ -83,9 +83,9 @@ def test_the_smallest_budget_decides(two, smallest, needed):
 
 
 def refused():
-    model, optimizer, loss_fn, batches = wide(depth=5)
+    model, optimizer, loss_fn, batches = wide(depth=2)
     trainer = leanstep.LeanTrainer(
-        model, optimizer, loss_fn, ["1GiB", "4MiB"][dist.get_rank()], mixed_precision="no"
+        model, optimizer, loss_fn, ["1GiB", "2MiB"][dist.get_rank()], mixed_precision="no"
     )
     with pytest.raises(leanstep.DoesNotFitError) as caught:
         trainer.step(share(batches[0]))

@@ -17,7 +17,7 @@ from tests import models
 from tests.plain import adamw, lean, plain, resident, sgd
 from tests.profiled import profiled_peak
 
-NOISY = models.classifier(rows=512, extra=lambda: [nn.BatchNorm1d(64), nn.Dropout(0.3)])
+NOISY = models.classifier(rows=512, depth=3, extra=lambda: [nn.BatchNorm1d(64), nn.Dropout(0.3)])
 CUBLAS = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
 
 
@@ -167,9 +167,9 @@ def test_measuring_combines_strategies_that_each_run_out_alone(capped_measuremen
 
 
 def test_when_every_measurement_runs_out_the_step_does_not_fit(capped_measurements):
-    case = models.classifier(loss_fn=models.classify_with_values)
+    case = models.classifier(rows=4, depth=1, loss_fn=models.classify_with_values)
     with pytest.raises(DoesNotFitError, match="every try ran out") as caught:
-        lean(case, budget=capped_measurements(100_000))
+        lean(case, budget=capped_measurements(10_000))
     assert caught.value.report is None and caught.value.__context__ is None
 
 
