@@ -1,5 +1,6 @@
 """Where an optimizer keeps things besides its `state`: in optimizers that it wraps, and in attributes."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,22 @@ def belongings(optimizer: Optimizer) -> list[Any]:
     """The members' own tensors and containers."""
     values = (value for member in members(optimizer) for value in _own_attributes(member))
     return [value for value in values if isinstance(value, (Tensor, *_CONTAINERS))]
+
+
+def keep_tables(optimizer: Optimizer) -> Callable[[], None]:
+    """Returns what refills the members' attributes, groups and tables of state with the same objects."""
+    tables: list[Any] = [vars(member) for member in members(optimizer)]
+    for holder in state_holders(optimizer):
+        groups = holder.param_groups
+        tables += [holder.state, groups, *groups, *(group["params"] for group in groups)]
+    copies = [dict(table) if isinstance(table, Mapping) else list(table) for table in tables]
+
+    def restore() -> None:
+        for table, before in zip(tables, copies, strict=True):
+            table.clear()
+            (table.update if isinstance(before, dict) else table.extend)(before)
+
+    return restore
 
 
 def _own_attributes(optimizer: Optimizer) -> list[Any]:

@@ -11,7 +11,7 @@ from leanstep.errors import TraceError
 from leanstep.memory import internals
 from leanstep.memory.phantoms import CPU, phantom_like, view_on
 from leanstep.memory.values import Values, is_small, twin_storage
-from leanstep.optimizer_state import belongings, members, state_holders
+from leanstep.optimizer_state import belongings, keep_tables, state_holders
 from leanstep.snapshot import Attributes, RandomState, global_generators, within_reach
 from leanstep.trees import map_tensors
 from leanstep.workload import Workload
@@ -100,19 +100,10 @@ class Twins:
         for buffer in buffers:
             self.swap(buffer, keep_values=True)
         self._undo.callback(Attributes([], belongings(workload.optimizer)).restore)
-        for member in members(workload.optimizer):
-            self._undo.callback(_refill, vars(member), dict(vars(member)))
+        self._undo.callback(keep_tables(workload.optimizer))
         for holder in state_holders(workload.optimizer):
-            self._swap_optimizer(holder)
-
-    def _swap_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        mappings: list[dict[Any, Any]] = [optimizer.state, *optimizer.param_groups]
-        for mapping in mappings:
-            self._undo.callback(_refill, mapping, dict(mapping))
-        for sequence in (optimizer.param_groups, *(group["params"] for group in optimizer.param_groups)):
-            self._undo.callback(sequence.__setitem__, slice(None), list(sequence))
-        for key, state in optimizer.state.items():
-            optimizer.state[key] = self._twin_state(state)
+            for key, state in holder.state.items():
+                holder.state[key] = self._twin_state(state)
 
     def _twin_state(self, state: Any) -> Any:
         if isinstance(state, dict):
@@ -136,8 +127,3 @@ def _put_back(tensor: Tensor, data: Tensor | None, grad: Tensor | None, requires
             tensor.data = data
         if tensor.is_leaf:
             tensor.requires_grad_(requires_grad).grad = grad
-
-
-def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
-    mapping.clear()
-    mapping.update(items)

@@ -20,7 +20,7 @@ from leanstep.memory.phantoms import is_phantom, phantom_like
 from leanstep.memory.recorder import record
 from leanstep.memory.simulation import simulate
 from leanstep.memory.values import is_small
-from leanstep.optimizer_state import belongings, members, state_holders
+from leanstep.optimizer_state import belongings, keep_tables, state_holders
 from leanstep.report import Source
 from leanstep.snapshot import Attributes
 from leanstep.trace import Trace
@@ -80,19 +80,18 @@ def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
     """Returns what puts the optimizer back as it is now."""
     attributes = Attributes([], belongings(optimizer))
     values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in attributes.tensors}
-    tables: list[tuple[Any, Any]] = [(vars(member), dict(vars(member))) for member in members(optimizer)]
+    restore_tables, saved = keep_tables(optimizer), []
     for holder in state_holders(optimizer):
         states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
-        tables.append((holder.state, dict(zip(holder.state, copy.deepcopy(states), strict=True))))
-        tables += [(group, dict(group)) for group in holder.param_groups]
+        saved.append((holder.state, dict(zip(holder.state, copy.deepcopy(states), strict=True))))
 
     def restore() -> None:
         attributes.restore()
         for tensor, value in values.items():
             tensor.data.copy_(value)
-        for table, before in tables:
-            table.clear()
-            table.update(before)
+        restore_tables()
+        for table, states in saved:
+            table.update(states)
 
     return restore
 
