@@ -25,6 +25,7 @@ no_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
 no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+HIGHER_ORDER_CALL = torch._ops.HigherOrderOperator.__call__.__code__
 RUN_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 # As (owner, attribute), for patching.
 BACKWARD_ENTRY = (torch.autograd, "_engine_run_backward")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import marks
-from leanstep.memory import internals
+from leanstep.memory import higher_order, internals
 from leanstep.memory.attribution import Attribution
 from leanstep.memory.calls import Call, has_own_dispatch, signature_of
 from leanstep.memory.ledger import Ledger
@@ -44,7 +44,10 @@ class _RecordingMode(internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._recorder.is_paused or internals.schema(operator) is None:
+        if internals.schema(operator) is None:
+            higher_order.check_call(operator, args)
+            return operator(*args, **kwargs)
+        if self._recorder.is_paused:
             return operator(*args, **kwargs)
         if types and has_own_dispatch(types):
             return NotImplemented
@@ -79,5 +82,8 @@ def record(
     try:
         with marks.observed_by(recorder), _RecordingMode(recorder):
             yield recorder
+    except Exception as error:
+        higher_order.check_failure(error)
+        raise
     finally:
         recorder.close()

@@ -12,7 +12,7 @@ from torch import Tensor
 from leanstep import marks
 from leanstep.errors import LeanstepError, TraceError, TraceTooLongError
 from leanstep.hardware import Hardware
-from leanstep.memory import internals, phantoms
+from leanstep.memory import higher_order, internals, phantoms
 from leanstep.memory.attribution import Attribution
 from leanstep.memory.calls import Call, Signature, has_own_dispatch, signature_of
 from leanstep.memory.cuda.kernels import cuda_kernels
@@ -89,6 +89,7 @@ class Simulation(Ledger):
             except LeanstepError:
                 raise
             except Exception as error:
+                higher_order.check_failure(error)
                 guess = self._last_guess
                 if guess is not None and self.operators - guess[0] <= _OPERATORS_TO_BLAME_A_GUESS:
                     raise TraceError(
@@ -116,6 +117,7 @@ class _PhantomMode(internals.TorchDispatchMode):
             with internals.no_dispatch_modes():
                 return operator(*args, **kwargs)
         if internals.schema(operator) is None:
+            higher_order.check_call(operator, args)
             raise TraceError(
                 f"{operator.name()} cannot run on tensors without data. Plan on the device itself."
             )

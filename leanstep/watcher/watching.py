@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 from leanstep import marks
 from leanstep.engine.faults import is_out_of_memory
 from leanstep.errors import UsageError
-from leanstep.memory import internals
+from leanstep.memory import higher_order, internals
 from leanstep.memory.attribution import Attribution
 from leanstep.memory.footprint import largest_tensors
 from leanstep.memory.nvml import read_card
@@ -79,6 +79,8 @@ class Watcher:
             for finding in self._final.findings:
                 if finding.kind in ("out_of_memory", "growth", "evaluation_graph"):
                     failure.add_note(f"leanstep: {finding.title}. {finding.evidence} {finding.remedy}")
+        if error is not None:
+            higher_order.check_failure(error)
 
     def step(self) -> None:
         """Mark the end of a step. Only a loop without a torch optimizer needs to."""
