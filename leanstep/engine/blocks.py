@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from leanstep.engine import internals
 from leanstep.errors import UsageError
 
 Forward = Callable[..., Any]
@@ -117,15 +116,3 @@ def patched(patches: Patches) -> Iterator[None]:
                 attributes.pop(name, None)
             else:
                 attributes[name] = original
-
-
-def uncompiled(model: nn.Module, patches: Patches) -> Patches:
-    """The patches, and those that step around the user's `torch.compile` wherever it would trace them."""
-    touched = {module for module, _ in patches}
-    around = {
-        (module, name): value
-        for module in model.modules()
-        for name, value in internals.compiled_by_user(module).items()
-        if not touched.isdisjoint(module.modules())
-    }
-    return around | patches

@@ -272,8 +272,6 @@ def saved_tensors_are_hooked() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None  # type: ignore[attr-defined]
 
 
-def compiled_by_user(module: torch.nn.Module) -> dict[str, Any]:
-    """The attributes that would undo `torch.compile(module)` or `module.compile()`; empty if neither ran."""
-    if "_orig_mod" in module._modules:
-        return {"forward": module.get_submodule("_orig_mod").__call__}
-    return {"_compiled_call_impl": None} if module._compiled_call_impl is not None else {}
+def compiled_by_user(module: torch.nn.Module) -> bool:
+    """Through `torch.compile(module)` or `module.compile()`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None

@@ -105,7 +105,9 @@ def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     try:
         for kind, group in kinds.items():
             if (kind, device) not in known:
-                known[kind, device] = _probe(optimizer, group, device)
+                # torch would never again compile an update that it had met under the trial's mode.
+                with torch.compiler.set_stance("force_eager"):
+                    known[kind, device] = _probe(optimizer, group, device)
     except Exception as error:
         return OptimizerTraits(f"{name} failed on a trial slice ({type(error).__name__}: {error})")
     finally:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from leanstep import marks, trees
 from leanstep.engine import internals
-from leanstep.engine.blocks import Block, Forward, Patches, Wrapper, patched, uncompiled, wrapped_forwards
+from leanstep.engine.blocks import Block, Forward, Patches, Wrapper, patched, wrapped_forwards
 from leanstep.engine.cutting import Cut, Tally
 from leanstep.engine.device import Device
+from leanstep.engine.eager import Eager
 from leanstep.engine.faults import PlanViolation
 from leanstep.engine.optimizers import OptimizerTraits
 from leanstep.engine.ranks import Ranks
@@ -46,6 +47,8 @@ class Step:
         self.around_piece: list[Scope] = []  # forward and backward
         self.around_forward: list[Scope] = []
         self.wrappers: dict[Block, list[Wrapper]] = {}
+        self.has_modes = False  # something in around_forward sees every operator
+        self.eager = Eager()
         self.cut: Cut | None = None
         self.piece_count: Callable[[Any], int] = lambda batch: 1
         self.checks_path = False
@@ -81,7 +84,7 @@ class Step:
 
     @cached_property
     def _forwards(self) -> Patches:
-        return uncompiled(self.workload.model, wrapped_forwards(self.wrappers))
+        return wrapped_forwards(self.wrappers)
 
     @cached_property
     def placement(self) -> Any:
@@ -102,7 +105,7 @@ class Step:
             self.workload.optimizer, self.device, self.update, self.traits
         )
         try:
-            with torch.enable_grad(), _entered(self.around_step), patched(self._forwards):
+            with torch.enable_grad(), _entered(self.around_step), self._hooked():
                 loss, outputs = self._accumulate(self.device.place(batch), train=True)
             marks.note("phase", "optimizer")
             loss = self.ranks.reduce(self.parameters, loss)
@@ -113,10 +116,17 @@ class Step:
 
     def evaluate(self, batch: Any) -> StepResult:
         marks.note("step")
-        with torch.no_grad(), patched(self._forwards):
+        with torch.no_grad(), self._hooked():
             loss, outputs = self._accumulate(self.device.place(batch), train=False)
         self.device.join()
         return StepResult(loss, outputs, updated=False)
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        watches = self.cut is not None and (self.checks_path or self.cut.branches or self.cut.sites())
+        intercepts = self.wrappers or self.has_modes or watches
+        with self.eager.forced() if intercepts else nullcontext(), patched(self._forwards):
+            yield
 
     def forward(self, batch: Any, watcher: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any]:
         marks.note("phase", "forward")

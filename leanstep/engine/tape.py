@@ -37,6 +37,7 @@ class Taping:
         self._tape: Tape | None = None
         step.around_piece += [without_autocast_cache, self._piece]
         step.around_forward.append(self._forward)
+        step.has_modes = True
 
     @contextmanager
     def _piece(self) -> Iterator[None]:

@@ -80,7 +80,8 @@ def record(
     recorder.adopt(model, optimizer, batch)
     del model, optimizer, batch  # watching must keep nothing alive
     try:
-        with marks.observed_by(recorder), _RecordingMode(recorder):
+        # torch would never again compile a function that it had met under the mode.
+        with torch.compiler.set_stance("force_eager"), marks.observed_by(recorder), _RecordingMode(recorder):
             yield recorder
     except Exception as error:
         higher_order.check_failure(error)

@@ -178,7 +178,7 @@ class Planner:
         base = Plan({**self.options.base.strategies, **(floor or Plan()).strategies})
         base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
         declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
-        if self.options.compile:
+        if self.options.compile or self.options.ranks > 1:  # weighing ranks takes hooks, even with room
             base = self._compiled(base)
         withheld, self._effort = 0, EFFORT
         for _ in range(_MOST_CORRECTIONS):
@@ -230,7 +230,7 @@ class Planner:
         plan, fits = search([name for name in searched if STRATEGIES[name].role == "free"])
         if fits:
             return plan
-        # Strategies step around a model that the user compiled, so its blocks are compiled instead.
+        # Under hooks a model that the user compiled runs eagerly, so its blocks are compiled instead.
         base = self._compiled(base)
         return search(searched)[0]
 

@@ -54,11 +54,9 @@ class GradientAccumulation(Strategy):
         step.assume(
             self.name, "the gradient hooks", lambda: any(map(internals.has_gradient_hooks, step.parameters))
         )
-        reductions = survey.seen.scalar_reductions
         step.checks_path = not (cut.inexact or survey.compiles)
         for block in survey.blocks if cut.sites() or cut.branches else ():
-            calls = survey.partitioner.calls_of(block)
-            if block.span is None and not any(c.start <= t < c.end for c in calls for t in reductions):
+            if block.span is None and not survey.reduces_to_scalar(block):
                 step.wrap(block, unwatched)
 
     def _count(self, cut: Cut, batch: Any) -> int:

@@ -15,6 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from leanstep import marks
 from leanstep.engine import internals
 from leanstep.engine.blocks import Block, Forward
+from leanstep.engine.denominators import unwatched
 from leanstep.engine.step import Step
 from leanstep.report import Numerics
 from leanstep.strategies.base import Declined, Strategy, counted
@@ -40,19 +41,21 @@ class Compile(Strategy):
         return [[cls()]]
 
     def apply(self, step: Step, survey: Survey) -> None:
-        def wrap(forward: Forward) -> Forward:
-            compiled = cache(lambda: torch.compile(forward))
+        def wrap(reduces: bool, forward: Forward) -> Forward:
+            if reduces and step.cut is not None:
+                return forward  # the cut may need what it counts, which compiling would hide
+            compiled = cache(lambda: step.eager.exempt(torch.compile(forward)))
 
             def run(*args: Any, **kwargs: Any) -> Any:
                 return (partial(_as_if_compiled, forward) if marks.simulated() else compiled())(
                     *args, **kwargs
                 )
 
-            return run
+            return unwatched(run) if step.ranks.count > 1 else run
 
         for block in _repeated(survey):
-            step.wrap(block, wrap)
-        step.fuse = _compiled
+            step.wrap(block, partial(wrap, survey.reduces_to_scalar(block)))
+        step.fuse = lambda function: step.eager.exempt(_compiled(function))
         step.around_step.append(_noted)
 
     def describe(self, survey: Survey) -> str:

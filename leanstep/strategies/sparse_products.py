@@ -45,6 +45,7 @@ class SparseProducts(Strategy):
                 step.wrap(Block(name, module), wrap)
         if None in survey.seen.sparse_products:
             step.around_forward.append(_Products)
+            step.has_modes = True
 
     def describe(self, survey: Survey) -> str:
         return "The gradient of torch.sparse.mm is computed only where the matrix has entries."

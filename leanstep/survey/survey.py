@@ -85,6 +85,10 @@ class Survey:
     def _effects(self, block: Block) -> Effects:
         return self.seen.effects(block.named_modules(), self.partitioner.calls_of(block))
 
+    def reduces_to_scalar(self, block: Block) -> bool:
+        calls = self.partitioner.calls_of(block)
+        return any(call.start <= time < call.end for call in calls for time in self.seen.scalar_reductions)
+
     def fact(self, find: Callable[["Survey"], T]) -> T:
         """A strategy's own finding, made once."""
         if find not in self._facts:

@@ -79,6 +79,7 @@ def low_rows_first(step):
 CASES = hazards.CASES | {
     "experts": lambda: (Experts(), low_rows_first, tagging_loss),
     "tagger": lambda: (Tagger(), lambda step: tagged(7), tagging_loss),
+    "compiled_loss": lambda: (Tagger(), lambda step: tagged(7), torch.compile(tagging_loss, backend="eager")),
     "one_row_each": lambda: (Tagger(), lambda step: tagged(2), tagging_loss),
 }
 

@@ -1,5 +1,8 @@
 """Two ranks reach the weights that one plain process reaches on the joined batch."""
 
+from functools import partial
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,6 +41,35 @@ def test_another_method_than_forward_with_unequal_tokens_and_clipping(two, layou
 @pytest.mark.parametrize("case", ["one_row_each", "summed_loss"])
 def test_other_denominators(two, case):
     assert_same(two.run(train, case, None), plain(case))
+
+
+def test_the_tokens_of_a_compiled_loss_are_counted(two):
+    assert_same(two.run(train, "compiled_loss", None), plain("tagger"))
+
+
+def compiled_model(plan):
+    runs = []
+
+    def backend(graph, _):
+        return lambda *args: runs.append(graph) or graph(*args)
+
+    model, optimizer, loss_fn, batches = build("tagger")
+    with patch.object(torch, "compile", partial(torch.compile, backend=backend)):
+        model.layers.compile()
+        with leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", plan=plan, verify=False) as trainer:
+            losses = [trainer.step(share(batch)).loss.item() for batch in batches]
+    torch.compiler.reset()
+    return outcome(model, optimizer, losses) | {"compiled_runs": len(runs)}
+
+
+def test_a_compiled_model_keeps_compiled_blocks(two):
+    results = two.run(compiled_model, None)
+    assert_same(results, plain("tagger"))
+    assert results[0]["compiled_runs"] >= 9  # three layers in three steps
+
+
+def test_compiling_under_fsdp(two):
+    assert_same(two.run(compiled_model, {"fsdp": {}, "compile": {}}), plain("tagger"))
 
 
 @pytest.mark.parametrize("layout", ["in_place", "ddp"])

@@ -160,6 +160,7 @@ def _install(
             step.wrap(Block(name, module), lambda forward: partial(run, forward))
     if None in pattern.users:
         step.around_forward.append(mode)
+        step.has_modes = True
 
 
 class _Search(TorchFunctionMode):
