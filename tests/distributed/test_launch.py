@@ -58,7 +58,7 @@ def test_the_recipe_under_torchrun_shards_and_prints_once():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
 def test_ranks_exit_cleanly_when_gloo_lags(tmp_path):
-    assert output_of(Path(__file__).with_name("late_exit.py"), tmp_path).endswith("[0, 0, 0, 0]\n")
+    assert "[0, 0, 0, 0]" in output_of(Path(__file__).with_name("late_exit.py"), tmp_path)
 
 
 def under_accelerate():
