@@ -4,6 +4,7 @@ import atexit
 import os
 import pickle
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -126,10 +127,12 @@ class Job(Group):
     @contextmanager
     def guarded(self) -> Iterator[None]:
         """Around a collective. One that fails leaves the ranks out of step for good."""
+        started = time.monotonic()
         try:
             yield
         except RuntimeError as error:
-            silent = "timed out" in str(error).lower()
+            # gloo words a timeout in several ways, some of them like a closed socket.
+            silent = time.monotonic() - started >= self.timeout or "timed out" in str(error).lower()
             self._broken = (
                 f"Another rank has not answered for {self.timeout:g} s. {_RESUME} "
                 f"If it was only busy, raise {TIMEOUT_VARIABLE}."

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import time
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import leanstep
+from leanstep.distributed.job import Job
 from tests.distributed.cases import LAYOUTS, assert_same, build, outcome, plain, share, warnings_of_leanstep
 from tests.distributed.crew import Crew
 
@@ -136,6 +138,20 @@ def test_a_lost_rank_stops_the_other_and_the_saved_state_loads(tmp_path, layout,
     finally:
         crew.stop()
     finish_alone(tmp_path / "state")
+
+
+def fail_after(seconds, timeout):
+    job = Job(None, torch.device("cpu"))
+    job.timeout = timeout
+    with pytest.raises(leanstep.RankError) as caught, job.guarded():
+        time.sleep(seconds)
+        raise RuntimeError("Application timeout caused pair closure" if seconds else "Connection reset")
+    return str(caught.value)
+
+
+def test_a_silent_rank_is_told_from_a_dead_one_by_the_wait(two):
+    assert "has not answered" in two.run(fail_after, 0.02, 0.01)[0]
+    assert "exited" in two.run(fail_after, 0, 900)[0]
 
 
 def use_different_weights():
