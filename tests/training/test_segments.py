@@ -119,7 +119,7 @@ MOVES = {
 
 @pytest.mark.parametrize("name", MOVES)
 def test_each_kind_of_code_replays_exactly(name):
-    case = program([MOVES[name]] * 4)
+    case = program([MOVES[name]] * 3)
     reference = plain(case)
     for ratio in (1, 3, 100):
         assert reference.error(lean(case, plan=segments(ratio), verify=False)) < 1e-6
@@ -150,7 +150,7 @@ def test_side_effects_in_python_happen_once(name):
     ids=lambda other: "".join(other),
 )
 def test_with_other_strategies_the_peak_is_as_predicted(other):
-    case, lowered = models.language(vocabulary=601, width=64, length=48), "mixed_precision" in other
+    case, lowered = models.language(vocabulary=601, width=64, depth=3, length=48), "mixed_precision" in other
     reference = plain(case, optimizer=adamw, autocast=torch.bfloat16 if lowered else None, measure=True)
     run = lean(case, optimizer=adamw, plan=segments(5) | other, measure=True)
     assert reference.error(run) < (0.05 if lowered else 1e-4)

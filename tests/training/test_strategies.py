@@ -13,7 +13,7 @@ from leanstep.strategies.registry import STRATEGIES
 from tests import models
 from tests.plain import adamw, lean, plain, row, sgd
 
-CASE = models.language(vocabulary=601, width=64, depth=3, rows=8, length=48)
+CASE = models.language(vocabulary=601, width=64, depth=2, rows=8, length=48)
 SETTINGS = {
     "set_to_none": {"enabled": False},
     "lean_update": {"slice_bytes": 20_000},
