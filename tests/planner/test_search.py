@@ -60,17 +60,8 @@ def test_a_batch_is_cut_even_if_single_rows_cannot_be_traced(rows, loss):
 
 def test_a_step_that_cannot_be_retried_runs_whatever_the_cache_held_before():
     card, cap = find_card("h100"), int(2.5 * GIB)
-    blocks = ["transformer.wpe", *(f"transformer.h.{index}" for index in range(12))]
-    plan = {  # it ran out of memory on the card, with fixed segments
-        "mixed_precision": {"dtype": "bf16"},
-        "update_in_backward": {},
-        "weight_streaming": {"blocks": blocks, "prefetch": False},
-        "activation_offload": {"blocks": ["transformer.drop", *blocks[:8]]},
-        "optimizer_offload": {"share": 1.0},
-        "lean_update": {"fused": True},
-        "sliced_loss": {"tile": 2**25},
-    }
-    decision = Planner(build("gpt2_small", card), card, Options("bf16")).judge(Plan(plan), Limits(cap))
+    decision = Planner(build("gpt2_small", card), card, Options("bf16")).decide(Limits(cap), {})
+    assert "update_in_backward" in decision.plan
 
     def runs(expandable):
         cached = [Allocation(size * MIB) for size in range(200, 500, 50)]

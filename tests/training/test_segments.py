@@ -154,7 +154,7 @@ def test_with_other_strategies_the_peak_is_as_predicted(other):
     reference = plain(case, optimizer=adamw, autocast=torch.bfloat16 if lowered else None, measure=True)
     run = lean(case, optimizer=adamw, plan=segments(5) | other, measure=True)
     assert reference.error(run) < (0.05 if lowered else 1e-4)
-    predicted = run.trainer._runner.record.prediction().peak_allocated_bytes
+    predicted = run.trainer.report().chosen.peak_allocated_bytes
     assert run.peak == pytest.approx(predicted, rel=0.1 if lowered else 0.04)
     assert run.peak < 0.85 * reference.peak
 
