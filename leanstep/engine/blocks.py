@@ -14,7 +14,7 @@ from leanstep.errors import UsageError
 
 Forward = Callable[..., Any]
 Wrapper = Callable[[Forward], Forward]
-Patches = dict[tuple[nn.Module, str], Any]
+Patches = dict[nn.Module, Forward]
 _SPAN = re.compile(r"(.*)\[(\d+):(\d+)\]")
 _ABSENT = object()
 
@@ -91,7 +91,7 @@ def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> Patches:
         if (inside[0][0], inside[-1][1]) != (start, stop):
             raise UsageError(f"The plan's block {block.name!r} overlaps another run of the same children.")
         stages[start, stop] = wrap(partial(_chain, [stages.pop(run) for run in inside]), block)
-    forwards: dict[nn.Module, Forward] = {
+    forwards: Patches = {
         module: partial(_chain, [stages[run] for run in sorted(stages)]) for module, stages in chains.items()
     }
     for block in wrappers:
@@ -99,20 +99,20 @@ def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> Patches:
             forward = wrap(forwards.get(block.module, block.module.forward), block)
             # transformers reads a forward's signature.
             forwards[block.module] = update_wrapper(partial(forward), block.module.forward, updated=())
-    return {(module, "forward"): forward for module, forward in forwards.items()}
+    return forwards
 
 
 @contextmanager
 def patched(patches: Patches) -> Iterator[None]:
     """Between steps the model is the user's own, so that it pickles and copies as before."""
-    before = [(vars(module), name, vars(module).get(name, _ABSENT)) for module, name in patches]
-    for (module, name), value in patches.items():
-        vars(module)[name] = value
+    before = [(vars(module), vars(module).get("forward", _ABSENT)) for module in patches]
+    for module, forward in patches.items():
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for attributes, name, original in before:
+        for attributes, original in before:
             if original is _ABSENT:
-                attributes.pop(name, None)
+                attributes.pop("forward", None)
             else:
-                attributes[name] = original
+                attributes["forward"] = original

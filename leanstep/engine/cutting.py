@@ -49,6 +49,11 @@ class Cut:
     def sites(self) -> set[Site]:
         return {d.site for d in (*self.divisors, *self.outputs.values()) if isinstance(d, Count)}
 
+    @property
+    def needs_watching(self) -> bool:
+        """Whether each piece's counts or decisions must be read while it runs."""
+        return bool(self.branches or self.sites())
+
     def take(self, batch: Any, rows: slice | Sequence[int]) -> Any:
         def part(path: trees.Path, leaf: Any) -> Any:
             if path not in self.axes:
@@ -101,7 +106,7 @@ class Tally:
         self._decisions: dict[Line, list[Any]] = {}
 
     def watcher(self, *, notes_path: bool = False) -> Denominators | None:
-        needed = self._sites or self.cut.branches or notes_path
+        needed = notes_path or self.cut.needs_watching
         return Denominators(self._sites, self.cut.branches, notes_path=notes_path) if needed else None
 
     def add(

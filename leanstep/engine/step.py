@@ -123,7 +123,7 @@ class Step:
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
-        watches = self.cut is not None and (self.checks_path or self.cut.branches or self.cut.sites())
+        watches = self.cut is not None and (self.checks_path or self.cut.needs_watching)
         intercepts = self.wrappers or self.has_modes or watches
         with self.eager.forced() if intercepts else nullcontext(), patched(self._forwards):
             yield

@@ -55,7 +55,7 @@ class GradientAccumulation(Strategy):
             self.name, "the gradient hooks", lambda: any(map(internals.has_gradient_hooks, step.parameters))
         )
         step.checks_path = not (cut.inexact or survey.compiles)
-        for block in survey.blocks if cut.sites() or cut.branches else ():
+        for block in survey.blocks if cut.needs_watching else ():
             if block.span is None and not survey.reduces_to_scalar(block):
                 step.wrap(block, unwatched)
 
