@@ -62,7 +62,7 @@ def _work_out(call: Call, results: list[Tensor], target: Target) -> Cost:
         _operator(call, results, target),
         tuple(stage for stage in stages if stage.sizes),
         cuda_scratch.libraries_of(call) if target.is_cuda else (),
-        kernels.ESTIMATES.get(call.name, ""),
+        kernels.assumption_of(call, target),
     )
 
 

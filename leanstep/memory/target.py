@@ -12,6 +12,7 @@ class Target(NamedTuple):
     tf32_convolutions: bool = False
     tf32_products: bool = False
     threads: int = 1
+    cudnn_benchmark: bool = False
 
 
 def current_target(is_cuda: bool, capability: tuple[int, int]) -> Target:
@@ -26,4 +27,5 @@ def current_target(is_cuda: bool, capability: tuple[int, int]) -> Target:
         cudnn=backends.cudnn.enabled,
         tf32_convolutions=has_tf32 and backends.cudnn.conv.fp32_precision == "tf32",
         tf32_products=has_tf32 and backends.cuda.matmul.fp32_precision == "tf32",
+        cudnn_benchmark=backends.cudnn.enabled and backends.cudnn.benchmark,
     )
