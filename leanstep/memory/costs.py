@@ -27,6 +27,10 @@ _OVERWRITES = names("copy_ fill_ zero_ normal_ uniform_ bernoulli_ _foreach_zero
 _GATHERS = names("embedding index index_select gather take nll_loss_forward nll_loss2d_forward")
 _SCATTERS = names("index_add_ index_put_ _index_put_impl_ scatter_ scatter_add_ index_copy_")
 _SYNCS = names("nonzero masked_select _unique _unique2 unique_dim unique_consecutive bincount _coalesce")
+_TRIALS = (
+    "With cudnn.benchmark, cuDNN tries workspaces as large as the free memory on each new shape, and keeps "
+    "the fastest. The peak leaves them out, since the step runs without them"
+)
 
 
 class Cost(NamedTuple):
@@ -58,11 +62,13 @@ def _work_out(call: Call, results: list[Tensor], target: Target) -> Cost:
         stage._replace(sizes=tuple(filter(None, stage.sizes)))
         for stage in kernels.scratch_of(call, results, target)
     ]
+    scratch = tuple(stage for stage in stages if stage.sizes)
+    estimate = kernels.ESTIMATES.get(call.name, "") if scratch else ""
     return Cost(
         _operator(call, results, target),
-        tuple(stage for stage in stages if stage.sizes),
+        scratch,
         cuda_scratch.libraries_of(call) if target.is_cuda else (),
-        kernels.assumption_of(call, target),
+        _TRIALS if target.cudnn_benchmark and call.name == "convolution" else estimate,
     )
 
 

@@ -199,6 +199,8 @@ class Ledger:
                 self._open_libraries(cost, in_backward)
             if cost.scratch:
                 self._add_scratch(cost, first_event, len(made), origin)
+            if cost.assumption:
+                self._assumptions.setdefault(cost.assumption, [])
             is_copy = self._target.is_cuda and call.name in ("copy_", "_to_copy")
             self._events.append(_as_transfer(call, cost.operator, hosts, made) if is_copy else cost.operator)
         if made:
@@ -299,8 +301,6 @@ class Ledger:
             else:
                 events[at:at] = [*taken, *released]
             self._uncertain_bytes = max(self._uncertain_bytes, stage.uncertain_bytes)
-        if cost.assumption:
-            self._assumptions.setdefault(cost.assumption, [])
 
     # Copies that only observing causes.
 

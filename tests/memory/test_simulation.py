@@ -18,7 +18,6 @@ from leanstep.memory.footprint import footprint, peak_bytes
 from leanstep.memory.phantoms import is_phantom, phantom_like
 from leanstep.memory.simulation import simulate, simulate_script, without_data
 from leanstep.units import GIB, MIB
-from leanstep.workload import Workload
 from tests.memory.support import CPU, H100, allocations, mean_square, operators, workload_of
 
 both = pytest.mark.parametrize("hardware", [H100, CPU], ids=["cuda", "cpu"])
@@ -155,12 +154,8 @@ def test_checks_on_unknown_values_pass_and_are_listed():
 @pytest.mark.parametrize("is_on", [False, True])
 def test_cudnn_benchmark_is_listed_where_it_is_on(is_on, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", is_on)
-    model = nn.Conv2d(3, 8, 3)
-    workload = Workload(
-        model, torch.optim.SGD(model.parameters()), lambda m, x: m(x).sum(), torch.randn(2, 3, 8, 8)
-    )
-    (assumption,) = trace_of(workload, H100).assumptions
-    assert ("cudnn.benchmark" in assumption) == is_on
+    workload = workload_of(nn.Conv2d(3, 8, 3), torch.randn(2, 3, 8, 8))
+    assert any("cudnn.benchmark" in text for text in trace_of(workload, H100).assumptions) == is_on
 
 
 def test_routing_spreads_tokens_and_repeats_under_recomputation():

@@ -140,7 +140,7 @@ def _probe(name: str) -> bool:
         return result.untyped_storage().nbytes() == size_of(result)
 
 
-_ESTIMATES = {
+ESTIMATES = {
     "convolution": "The copies inside CPU convolutions are estimated, and depend on the processor",
     "mkldnn_rnn_layer": "The workspace of LSTM layers on the CPU is estimated",
 }
@@ -172,10 +172,6 @@ _RULES: dict[str, Rule] = {
     "_ctc_loss_backward": temporaries_like("log_alpha"),
     "_embedding_bag_backward": temporaries_like("indices", 3),
 }
-
-
-def assumption_of(call: Call, target: Target) -> str:
-    return _ESTIMATES.get(call.name, "")
 
 
 def scratch_of(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:

@@ -23,22 +23,13 @@ from leanstep.units import KIB, MIB
 _USES_CUBLAS = names(
     "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot _addmm_activation _grouped_mm _trilinear",
 )
-_ESTIMATES = {
+ESTIMATES = {
     "convolution": "cuDNN's workspaces for convolutions are estimated from measurements on an H100",
     "_cudnn_rnn": "cuDNN's memory for recurrent layers is estimated from measurements on an H100",
 }
-_TRIALS = (
-    "With cudnn.benchmark, cuDNN tries workspaces as large as the free memory on each new shape, and keeps "
-    "the fastest. The peak leaves them out, since the step runs without them"
-)
 _INDEX = 8  # bytes
 _FEW_INDICES = 3072  # an embedding's backward pass sorts more than these
 _LONGEST_SORT_IN_PLACE = 4096
-
-
-def assumption_of(call: Call, target: Target) -> str:
-    is_tried = target.cudnn_benchmark and call.name == "convolution"
-    return _TRIALS if is_tried else _ESTIMATES.get(call.name, "")
 
 
 def libraries_of(call: Call) -> tuple[str, ...]:
