@@ -3,7 +3,8 @@
     python benchmarks/overhead.py
 
 The two take turns in one process: a step that waits on the host varies more between processes than
-the difference that is looked for.
+the difference that is looked for. A loop that reads each loss waits for the device after every step, and
+one that does not lets the host run ahead, so both are timed.
 """
 
 import statistics
@@ -16,7 +17,7 @@ from fit_pairs import build
 from leanstep import LeanTrainer, trees
 
 CELLS = [("resnet50", "no"), ("flow_log_prob", "no"), ("unet_dice", "no"), ("bert_base_padded", "bf16")]
-TURNS = 25
+TURNS, RUN = 25, 10
 
 
 def compare(name, precision):
@@ -32,9 +33,25 @@ def compare(name, precision):
         theirs.optimizer.zero_grad()
         return loss
 
-    turns = [(timed(lambda: trainer.step(batch).loss), timed(plain)) for _ in range(4 + TURNS)][4:]
-    lean, base = (1000 * statistics.median(times) for times in zip(*turns, strict=True))
-    print(f"{name:17} plain {base:6.1f} ms, leanstep {lean:6.1f} ms: {lean / base:.3f}", flush=True)
+    def lean():
+        return trainer.step(batch).loss
+
+    take_turns(lean, plain, 4, 1)
+    for label, turns, steps in (("waiting", TURNS, 1), ("queued", 3, RUN)):
+        with_trainer, without = take_turns(lean, plain, turns, steps)
+        print(
+            f"{name:17}{label:8} plain {without:6.1f} ms, leanstep {with_trainer / without:.3f}", flush=True
+        )
+
+
+def take_turns(first, second, turns, steps):
+    """The median milliseconds a step of each, waiting for the device after so many steps."""
+
+    def seconds(step):
+        return timed(lambda: [step() for _ in range(steps)][-1]) / steps
+
+    times = [(seconds(first), seconds(second)) for _ in range(turns)]
+    return [1000 * statistics.median(column) for column in zip(*times, strict=True)]
 
 
 if __name__ == "__main__":
