@@ -14,6 +14,8 @@ import numpy
 import torch
 from torch import nn
 
+from leanstep.registered import Registered
+
 _GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MODULE_PLUMBING = frozenset(vars(nn.Module())) - {"training"}
 _CONTAINERS = (list, dict, set, deque)
@@ -135,7 +137,14 @@ class Attributes:
     Tensors are held by reference, so a rebound buffer is restored and one changed in place is not.
     """
 
-    def __init__(self, modules: Iterable[tuple[str, nn.Module]], others: Iterable[Any] = ()) -> None:
+    def __init__(
+        self,
+        modules: Iterable[tuple[str, nn.Module]],
+        others: Iterable[Any] = (),
+        *,
+        parameters: bool = False,
+    ) -> None:
+        """Leave `parameters` out during a step: sharding swaps them as it goes."""
         self.generators: list[Any] = []
         self.tensors: dict[torch.Tensor, str] = {}  # buffers and plain tensor attributes
         self._copies: list[tuple[str, Any, Any]] = []
@@ -143,6 +152,8 @@ class Attributes:
         for name, module in modules:
             prefix, attributes = f"{name}." if name else "", vars(module)
             self._copies.append((prefix, attributes, attributes.copy()))
+            registered = Registered(module, parameters=parameters)
+            self._copies.append((prefix, registered, registered.read()))
             buffers: Any = module._buffers  # of a TorchScript module, only a view of its own table
             self._visit(prefix, buffers if isinstance(buffers, dict) else dict(buffers.items()), 0)
             for key in attributes.keys() - _MODULE_PLUMBING:
@@ -178,9 +189,11 @@ class Attributes:
 
     def restore(self) -> None:
         for _, container, before in self._copies:
-            if isinstance(container, Variables):
+            if not _changed_keys(container, before):
+                continue
+            if isinstance(container, Variables | Registered):
                 container.write(before)
-            elif _changed_keys(container, before):
+            else:
                 container.clear()
                 refill: Callable[[Any], None] = getattr(container, "extend", None) or container.update
                 refill(before)
@@ -198,7 +211,7 @@ class Attributes:
 
 
 def _entries(container: Any) -> dict[Any, Any]:
-    if isinstance(container, Variables):
+    if isinstance(container, Variables | Registered):
         return container.read()
     return container if isinstance(container, dict) else dict(enumerate(container))
 

@@ -139,11 +139,23 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def _package(hook: Any) -> str:
+    return getattr(hook, "__module__", None) or ""
+
+
+def is_repeatable(hook: Any) -> bool:
+    """Spectral norm, weight norm and pruning only set a weight, and our own recorder only looks.
+
+    transformers' hooks collect outputs during the model's call, and do nothing after it.
+    """
+    return _package(hook).startswith(("torch.nn.utils.", "leanstep.", "transformers.utils.output_capturing"))
+
+
 def count_forward_hooks(modules: Iterable[torch.nn.Module]) -> int:
     """The user's own: sharding and our recorder add theirs later."""
     hooked = (m for m in modules if m._forward_hooks or m._forward_pre_hooks)
-    packages = (getattr(hook, "__module__", None) or "" for m in hooked for hook in forward_hooks(m))
-    return sum(not package.startswith(("torch.", "leanstep.", "functools")) for package in packages)
+    hooks = (hook for m in hooked for hook in forward_hooks(m) if not is_repeatable(hook))
+    return sum(not _package(hook).startswith(("torch.", "functools")) for hook in hooks)
 
 
 def in_transform() -> bool:

@@ -90,7 +90,7 @@ class Twins:
         if any(map(nn.parameter.is_lazy, parameters)):
             raise TraceError("The model has lazy layers with no shapes yet. Run one batch through it first.")
         modules, others = workload.surroundings()
-        attributes = Attributes(modules, [*others, *within_reach(workload.on_gradients)])
+        attributes = Attributes(modules, [*others, *within_reach(workload.on_gradients)], parameters=True)
         self._undo.callback(attributes.restore)
         self._undo.callback(RandomState([*global_generators(CPU), *attributes.generators]).restore)
         buffers = list(workload.model.buffers())

@@ -106,14 +106,14 @@ def untouched(
     if move:
         move_model(workload.model, parameters, where)
     modules, others = workload.surroundings()
-    everything = Effects(
-        frozenset(Attributes(modules, others).tensors.values()), frozenset({"any"}), tensors=also
-    )
+    attributes = Attributes(modules, others, parameters=True)
+    everything = Effects(frozenset(attributes.tensors.values()), frozenset({"any"}), tensors=also)
     moment = Moment(Rewinder(modules, everything, where), others)
     try:
         yield
     finally:
         moment.restore()
+        attributes.restore()
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = (
                 gradient if gradient is not None and gradient.device == parameter.device else None

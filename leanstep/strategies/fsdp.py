@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from leanstep.distributed.fsdp_stand_in import StandIn
 from leanstep.distributed.step import SharedStep
 from leanstep.distributed.units import ShardedRanks, Unit
-from leanstep.engine import internals
 from leanstep.engine.blocks import Block
 from leanstep.engine.device import size_of
 from leanstep.engine.step import Step
@@ -88,7 +87,7 @@ def _shardable(survey: Survey) -> list[Tensor]:
     """The rest stay whole on every rank."""
     model, seen = survey.workload.model, survey.seen
     recurrent = {p for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()}
-    whole = recurrent | seen.sparse_gradients | seen.written_parameters
+    whole = recurrent | seen.sparse_gradients | seen.written_parameters | seen.hooked
     return [
         parameter
         for parameter in model.parameters()
@@ -97,7 +96,6 @@ def _shardable(survey: Survey) -> list[Tensor]:
         and parameter.is_floating_point()
         and parameter.dim()
         and parameter.numel()
-        and not internals.has_gradient_hooks(parameter)
     ]
 
 

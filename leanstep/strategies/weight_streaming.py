@@ -102,7 +102,7 @@ def _blocks(survey: Survey) -> list[Block]:
 
 def _weights(block: Block, survey: Survey) -> list[Tensor]:
     own = [p for p in survey.partitioner.own_weights(block) if type(p) is torch.nn.Parameter]
-    own = [p for p in own if not internals.has_gradient_hooks(p)]  # they would not fire
+    own = [p for p in own if p not in survey.seen.hooked]  # the hooks would not fire
     total = sum(map(size_of, own))
     return [p for p in own if p.dim() and size_of(p) >= total * _SMALLEST_SHARE]
 

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from leanstep import trees
-from leanstep.engine import internals
 from leanstep.engine.cutting import Axes, Cut, Divisor
 from leanstep.engine.denominators import SUMS, Count, Denominators, Site
 from leanstep.errors import TraceTooLongError, UsageError
@@ -41,7 +40,7 @@ def find_cut(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
         return Uncut(
             f"{changed[0]} changes in each forward pass, so pieces would change it several times", found
         )
-    if any(map(internals.has_gradient_hooks, workload.parameters())):
+    if seen.hooked:
         return Uncut("a parameter has a gradient hook, which would see each piece on its own", found)
     if seen.has_own_backward:
         return Uncut("loss_fn runs a backward pass of its own, which pieces cannot weight", found)

@@ -61,6 +61,7 @@ class Observation:
     sparse_gradients: set[Tensor] = field(default_factory=set)
     read_without_gradient: set[Tensor] = field(default_factory=set)
     written_parameters: set[Tensor] = field(default_factory=set)
+    hooked: set[Tensor] = field(default_factory=set)  # with a gradient hook, which the step may have added
     looked_up: set[Tensor] = field(default_factory=set)  # used as an embedding table
     # The modules that multiply by a learned sparse matrix; None is loss_fn itself.
     sparse_products: set[nn.Module | None] = field(default_factory=set)
@@ -116,6 +117,7 @@ def observe(run: DryRun, *, sees_saves: bool = True) -> Observation:
     before = {tensor: watcher.number(tensor) for tensor in (*weights, *outside)}
     own_random = RandomState(g for g in held.generators if not isinstance(g, torch.Generator))
     fired: Counter[Tensor] = Counter()
+    hooked = _with_hooks(model)  # a hook may remove itself
 
     def on_gradient(parameter: Tensor) -> None:
         fired[parameter] += 1
@@ -138,6 +140,7 @@ def observe(run: DryRun, *, sees_saves: bool = True) -> Observation:
         for hook in hooks:
             hook.remove()
     seen.gradient_order = list(fired)
+    seen.hooked = set(filter(internals.has_gradient_hooks, step.parameters))
     seen.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
     seen.changes_batch = any(watcher.number(t) in seen.writes for t in trees.tensors_in(run.batch))
     for tensor, name in held.tensors.items():
@@ -155,12 +158,17 @@ def observe(run: DryRun, *, sees_saves: bool = True) -> Observation:
         seen.unsafe |= dict.fromkeys(writers, "changes a tensor outside the model")
     if not sees_saves:
         seen.unsafe = dict.fromkeys(model.modules(), "is part of a step that takes gradients with torch.func")
+    hooked |= _with_hooks(model)
     for _, module in modules:
-        if any(not _is_torch_hook(hook) for hook in internals.forward_hooks(module)):
+        if module in hooked:
             seen.unsafe.setdefault(module, "has a forward hook, which would fire twice")
         if any(p in seen.written_parameters for p in module.parameters(recurse=False)):
             seen.unsafe.setdefault(module, "changes its own weights in the forward pass")
     return seen
+
+
+def _with_hooks(model: nn.Module) -> set[nn.Module]:
+    return {m for m in model.modules() if not all(map(internals.is_repeatable, internals.forward_hooks(m)))}
 
 
 def _accumulating(held: Attributes, watcher: "_Watcher") -> list[str]:
@@ -174,11 +182,6 @@ def _accumulating(held: Attributes, watcher: "_Watcher") -> list[str]:
         if carried_over and after is not None:
             found.append(name)
     return found
-
-
-def _is_torch_hook(hook: Any) -> bool:
-    """Spectral norm, weight norm and pruning only set a weight. Our own recorder only looks."""
-    return (getattr(hook, "__module__", None) or "").startswith(("torch.nn.utils.", "leanstep."))
 
 
 class _Watcher(internals.TorchDispatchMode):
