@@ -21,7 +21,11 @@ class Labels:
         self._from_forward: dict[Allocation, bool] = {}
 
     def settle(self, tensor: Tensor, category: Category, module: str | None = None) -> None:
-        for allocation in self._allocations_of(tensor):
+        allocations = self._allocations_of(tensor)
+        if category == "activations":  # what is saved may be a view of a weight or of the batch
+            _mark_saved(allocations)
+            return
+        for allocation in allocations:
             allocation.category = category
             if module is not None:
                 allocation.module = module

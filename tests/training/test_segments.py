@@ -203,3 +203,33 @@ def test_a_saved_tensor_that_changes_behind_autograds_back_is_refused():
 
     with pytest.raises(UsageError, match="changed in place before backward"):
         lean(program([move] * 2), plan=segments(100))
+
+
+class ReadsViews(nn.Module):
+    """Each layer is a block that takes a view of a weight, as experts and tied heads do."""
+
+    def __init__(self):
+        super().__init__()
+        self.stacked = nn.Parameter(torch.randn(4, WIDTH, WIDTH) / WIDTH)
+        self.layers = nn.ModuleList(Product() for _ in self.stacked)
+
+    def forward(self, x):
+        for layer, weight in zip(self.layers, self.stacked, strict=True):
+            x = layer(x, weight)
+        return x
+
+
+class Product(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, weight):
+        return F.gelu(self.linear(F.gelu(x @ weight)))
+
+
+@pytest.mark.parametrize("plan", [segments(), {"activation_checkpointing": {}}], ids=["runs", "blocks"])
+def test_a_weight_that_is_kept_as_a_view_is_still_reported_as_a_weight(plan):
+    run = lean(lambda: (ReadsViews(), models.labelled(512), models.classify), steps=1, plan=plan)
+    weights = sum(weight.nbytes for weight in run.model.parameters())
+    assert run.trainer.report().chosen.by_category["parameters"] == weights
