@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -119,15 +119,21 @@ def imprint_of(step: Step, batch: Any, *, random: bool, passes: int, changed: tu
 @contextmanager
 def _full_precision() -> Iterator[None]:
     """TF32 rounds more coarsely than the differences that are looked for."""
-    switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]  # type: ignore[attr-defined]
-    before = [switch.fp32_precision for switch in switches]
-    for switch in switches:
-        switch.fp32_precision = "ieee"
-    try:
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    with ExitStack() as undo:
+        for switch in switches:
+            undo.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # The user's code may read torch's older switches, which raise unless they agree with these.
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            allowed, backends.cudnn.allow_tf32 = backends.cudnn.allow_tf32, False
+            undo.callback(setattr, backends.cudnn, "allow_tf32", allowed)
+        for switch in switches:
+            switch.fp32_precision = "ieee"
         yield
-    finally:
-        for switch, precision in zip(switches, before, strict=True):
-            switch.fp32_precision = precision
 
 
 class _NoDraws(internals.TorchDispatchMode):
