@@ -18,7 +18,7 @@ from unittest import mock
 import psutil
 
 from leanstep.errors import LeanstepError
-from leanstep.targets.user_code import explain, frames_from, quote_line
+from leanstep.targets.user_code import explain, frames_from, quote_line, run_job
 
 _POLL_SECONDS = 0.25
 _IDLE_SECONDS = 30.0
@@ -196,7 +196,7 @@ def _serve(pipe: Connection, function: str, arguments: tuple[Any, ...], quiet: b
     pid = os.getpid()
     try:
         module, _, name = function.partition(":")
-        answer = ("result", getattr(importlib.import_module(module), name)(*arguments))
+        answer = ("result", run_job(getattr(importlib.import_module(module), name), *arguments))
     except SystemExit as error:
         line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
         message = f"Your code exited ({error.code!r}) before anything could be planned.{line}"

@@ -17,6 +17,7 @@ from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.verify import Fault
 from leanstep.plans import Plan
+from leanstep.reasons import Code
 from leanstep.report import Verification
 from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.base import Declined
@@ -147,7 +148,7 @@ class SharedChooser(Chooser):
         trial = replace(own, plan=planner.options.base.using(_CUT, {"pieces": 2}))
         result = self._compare(planner, trial, batch, sharded=FSDP.name in own.plan)
         if isinstance(result, Fault):
-            return result.reason if result.reason.startswith("Cutting") else None
+            return result.reason if result.code is Code.SPLIT_DIFFERS else None
         return "" if result.status == "verified" else None
 
     def _verify(self, planner: Planner, decision: Decision, batch: Any) -> Verification | Fault:

@@ -19,7 +19,7 @@ from torch import Tensor
 from leanstep.distributed.group import Group, row_span
 from leanstep.distributed.loans import lend, lend_bytes, wait_for_returns
 from leanstep.engine.faults import PlanViolation, is_out_of_memory
-from leanstep.errors import RankError, UsageError
+from leanstep.errors import RankError, StateError, UsageError
 from leanstep.hardware import Hardware
 
 T = TypeVar("T")
@@ -39,6 +39,7 @@ class Fault:
     text: str
     out_of_memory: bool = False
     strategy: str = ""  # whose assumption broke
+    state_error: str = ""  # the message, if saving or loading failed
 
     @property
     def can_replan(self) -> bool:
@@ -100,7 +101,10 @@ class Job(Group):
             if not self.faults and not self._broken:
                 strategy = error.strategy if isinstance(error, PlanViolation) else ""
                 text = str(error) if strategy else f"{type(error).__name__}: {error}"
-                self._exchange(_FAILED, Fault(self.rank, text, is_out_of_memory(error), strategy))
+                state_error = str(error) if isinstance(error, StateError) else ""
+                self._exchange(
+                    _FAILED, Fault(self.rank, text, is_out_of_memory(error), strategy, state_error)
+                )
             raise
 
     def _exchange(self, topic: str, value: Any) -> list[tuple[str, Any]]:

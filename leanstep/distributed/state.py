@@ -149,7 +149,6 @@ def _together(job: "Job", topic: str) -> Iterator[None]:
         with job.together(topic):
             yield
     except RankError:
-        start = f"{StateError.__name__}: "
-        if job.faults and job.faults[0].text.startswith(start):
-            raise StateError(job.faults[0].text.removeprefix(start)) from None
+        if job.faults and job.faults[0].state_error:
+            raise StateError(job.faults[0].state_error) from None
         raise

@@ -4,17 +4,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from pathlib import PurePath
 from typing import Any, Literal
 
 from torch import Tensor
 
 from leanstep import marks, trees
 from leanstep.engine import internals
-from leanstep.engine.denominators import Count, Denominators, Line, Site
+from leanstep.engine.denominators import Count, Denominators, Site
 from leanstep.engine.faults import PlanViolation
 from leanstep.engine.outputs import joined, unjoinable, weighted
 from leanstep.errors import UsageError
+from leanstep.frames import Line, where
 from leanstep.workload import SplitBatch
 
 Divisor = Literal["nothing", "rows"] | Count  # what a sum over rows is divided by
@@ -134,10 +134,9 @@ class Tally:
             if loss.item() != 0 and not math.isnan(loss.item()):
                 raise PlanViolation(_STRATEGY, "a piece with nothing to count still has a loss")
             return
-        for (code, number), taken in decisions.items():
-            if self._decisions.setdefault((code, number), taken) != taken:
-                where = f"{PurePath(code.co_filename).name}:{number}"
-                raise PlanViolation(_STRATEGY, f"the pieces go different ways at {where}")
+        for line, taken in decisions.items():
+            if self._decisions.setdefault(line, taken) != taken:
+                raise PlanViolation(_STRATEGY, f"the pieces go different ways {where(line)}")
         tail = internals.scalar_tail(loss)
         if self._tail not in (None, tail):
             raise PlanViolation(_STRATEGY, "the loss has other terms in some pieces than in the rest")

@@ -1,10 +1,8 @@
 """Read what a loss divides by, while it runs. That number is a micro-batch's weight."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from leanstep.engine import internals
+from leanstep.frames import Line, caller_line
 
-Line = tuple[Any, int]
 Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
 
 LABEL_LOSSES = frozenset({F.cross_entropy, F.nll_loss})
@@ -38,14 +36,6 @@ _MIXING = frozenset(
     if hasattr(home, name)
 )
 DECISIONS = frozenset({Tensor.__bool__, Tensor.item})
-_PLUMBING = (
-    "torch.",
-    "leanstep.engine.",
-    "leanstep.strategies.",
-    "leanstep.memory.",
-    "leanstep.survey.",
-    "contextlib",
-)
 _LOSS_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
 
 
@@ -157,16 +147,3 @@ def unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:
             return forward(*args, **kwargs)
 
     return run
-
-
-def caller_line() -> Line:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        module = frame.f_globals.get("__name__") or ""
-        if module == "leanstep.engine.step":
-            break
-        if not module.startswith(_PLUMBING):
-            # Not the instruction: the interpreter moves a call to a neighbouring one as it warms up.
-            return frame.f_code, frame.f_lineno
-        frame = frame.f_back
-    return None, 0

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from leanstep.frames import OWN_PACKAGE
 from leanstep.optimizer_state import members
 
 __all__ = ["TorchDispatchMode"]
@@ -148,7 +149,9 @@ def is_repeatable(hook: Any) -> bool:
 
     transformers' hooks collect outputs during the model's call, and do nothing after it.
     """
-    return _package(hook).startswith(("torch.nn.utils.", "leanstep.", "transformers.utils.output_capturing"))
+    return _package(hook).startswith(
+        ("torch.nn.utils.", f"{OWN_PACKAGE}.", "transformers.utils.output_capturing")
+    )
 
 
 def count_forward_hooks(modules: Iterable[torch.nn.Module]) -> int:

@@ -22,6 +22,7 @@ from leanstep.engine.scaling import LossScaler
 from leanstep.engine.update import Updater, UpdateSettings, default_slice_bytes
 from leanstep.engine.weak import weakly
 from leanstep.errors import UsageError
+from leanstep.frames import call_user
 from leanstep.workload import Workload
 
 Scope = Callable[[], AbstractContextManager[Any]]
@@ -131,7 +132,7 @@ class Step:
     def forward(self, batch: Any, watcher: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any]:
         marks.note("phase", "forward")
         with _entered(self.around_forward), watcher or nullcontext():
-            loss, outputs = split_result(self.workload.loss_fn(self.workload.model, batch))
+            loss, outputs = split_result(call_user(self.workload.loss_fn, self.workload.model, batch))
             return loss, trees.map_tensors(Tensor.detach, outputs)
 
     def _accumulate(self, batch: Any, *, train: bool) -> tuple[Tensor, Any]:

@@ -11,10 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from leanstep.frames import OWN_PACKAGE
 from leanstep.memory import internals
 
 _USER, _LIBRARY, _PLUMBING = range(3)
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_FOLDER = os.path.dirname(str(sys.modules[OWN_PACKAGE].__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
 

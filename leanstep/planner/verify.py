@@ -16,6 +16,7 @@ from leanstep.planner.imprint import Imprint, imprint_of
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.predictor import first_sentence
 from leanstep.plans import Plan
+from leanstep.reasons import Code
 from leanstep.report import Verification
 from leanstep.strategies.accumulation import GradientAccumulation, usable_cut
 from leanstep.strategies.mixed_precision import MixedPrecision
@@ -36,6 +37,7 @@ class Fault:
     strategy: str
     reason: str
     blocks: tuple[str, ...] = ()
+    code: Code = Code.OTHER
 
 
 def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> Verification | Fault:
@@ -178,7 +180,8 @@ class _Check:
                 if cut.doubt and (half or on_host):
                     raise _ReferenceFailed("rounding here is too coarse for the probe")
                 if not difference <= (_STRICT if cut.doubt else tolerance):
-                    return Fault(_CUT, f"Cutting the batch would change the result: on {self.words}, {what}.")
+                    text = f"Cutting the batch would change the result: on {self.words}, {what}."
+                    return Fault(_CUT, text, code=Code.SPLIT_DIFFERS)
                 differences.append(difference)
             if exact != self.plan:
                 lowered = self._precision_difference(reference)

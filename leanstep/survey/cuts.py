@@ -15,6 +15,7 @@ from leanstep import trees
 from leanstep.engine.cutting import Axes, Cut, Divisor
 from leanstep.engine.denominators import SUMS, Count, Denominators, Site
 from leanstep.errors import TraceTooLongError, UsageError
+from leanstep.reasons import Code
 from leanstep.survey.observation import Observation
 from leanstep.survey.row_trace import RowTrace
 from leanstep.survey.tags import Mixed, Rows, Tag, Total
@@ -29,6 +30,7 @@ _FEWEST_ROWS = 13
 class Uncut:
     reason: str
     guess: Cut | None = None  # runs, but does not give the same result
+    code: Code = Code.OTHER
 
 
 def find_cut(workload: Workload, world: World, seen: Observation) -> Cut | Uncut:
@@ -76,7 +78,7 @@ def _by_axes(workload: Workload, world: World, seen: Observation) -> Cut | Uncut
         if isinstance(found, Cut):
             return found
         failures.append(found)
-        if found.reason.startswith("batch normalisation"):
+        if found.code is Code.BATCH_NORM:
             break
     array = next((path for path, leaf in leaves.items() if isinstance(leaf, numpy.ndarray)), None)
     if array is not None and not (trees.tensors_in(workload.batch) and any(f.guess for f in failures)):
@@ -174,8 +176,10 @@ def _trace(workload: Workload, world: World, cut: Cut, rows: int) -> Cut | Uncut
         elif leaf_tag is not None:
             unjoinable = f"{trees.describe(path, 'outputs')} cannot be put together from pieces"
     cut = replace(cut, outputs=rules)
+    if isinstance(tag, Mixed):
+        return Uncut(tag.reason, cut, tag.code)
     if not isinstance(tag, Total) or not tag.divisors:
-        return Uncut(tag.reason if isinstance(tag, Mixed) else "the loss is no sum or mean over rows", cut)
+        return Uncut("the loss is no sum or mean over rows", cut)
     for path, items in _lists(workload.batch).items() if trace.divides_by_size else ():
         if path in cut.axes and isinstance(items[0], int | float):
             return Uncut(f"the loss may divide by a sum of {trees.describe(path)}, taken in Python", cut)

@@ -19,6 +19,7 @@ from leanstep.engine import internals
 from leanstep.engine.blocks import Block, Forward, patched, wrapped_forwards
 from leanstep.engine.device import size_of
 from leanstep.engine.rewind import Effects
+from leanstep.reasons import Code, Reason
 from leanstep.snapshot import Attributes, RandomState, global_generators, reachable_generators
 from leanstep.survey.world import DryRun
 from leanstep.trees import flat_tensors
@@ -44,7 +45,7 @@ class Observation:
     elapsed: list[float] = field(default_factory=lambda: [0.0])  # estimated seconds before each time
     writes: dict[int, int] = field(default_factory=dict)  # when each storage was last changed in place
     reads: dict[Tensor, list[int]] = field(default_factory=lambda: defaultdict(list))  # of parameters
-    unsafe: dict[nn.Module, str] = field(default_factory=dict)  # cannot be run twice, and why
+    unsafe: dict[nn.Module, Reason] = field(default_factory=dict)  # cannot be run twice, and why
     written: set[str] = field(default_factory=set)
     attributes: dict[nn.Module, list[str]] = field(default_factory=dict)
     generators: list[tuple[int, Any]] = field(default_factory=list)  # passed to an operator, and when
@@ -155,15 +156,19 @@ def observe(run: DryRun, *, sees_saves: bool = True) -> Observation:
     known = {watcher.number(t) for t in (*held.tensors, *step.parameters, *trees.tensors_in(run.batch))}
     for writers in (stack for number, stack in watcher.old_writes.items() if number not in {*known, -1}):
         seen.buffers_changed.append("a tensor outside the model")
-        seen.unsafe |= dict.fromkeys(writers, "changes a tensor outside the model")
+        seen.unsafe |= dict.fromkeys(writers, Reason("changes a tensor outside the model"))
     if not sees_saves:
-        seen.unsafe = dict.fromkeys(model.modules(), "is part of a step that takes gradients with torch.func")
+        seen.unsafe = dict.fromkeys(
+            model.modules(), Reason("is part of a step that takes gradients with torch.func")
+        )
     hooked |= _with_hooks(model)
     for _, module in modules:
         if module in hooked:
-            seen.unsafe.setdefault(module, "has a forward hook, which would fire twice")
+            seen.unsafe.setdefault(
+                module, Reason("has a forward hook, which would fire twice", Code.FORWARD_HOOK)
+            )
         if any(p in seen.written_parameters for p in module.parameters(recurse=False)):
-            seen.unsafe.setdefault(module, "changes its own weights in the forward pass")
+            seen.unsafe.setdefault(module, Reason("changes its own weights in the forward pass"))
     return seen
 
 
@@ -241,10 +246,10 @@ class _Watcher(internals.TorchDispatchMode):
         seen = self.seen
         if internals.in_backward():
             seen.has_own_checkpoints = True
-            seen.unsafe[module] = "is already checkpointed by the model"
+            seen.unsafe[module] = Reason("is already checkpointed by the model")
             return forward(*args, **kwargs)
         if internals.in_transform():
-            seen.unsafe[module] = "runs inside a torch.func transform"
+            seen.unsafe[module] = Reason("runs inside a torch.func transform")
         self._check_attributes(module)  # it may be switched for this call only, as by eval()
         leaves = trees.leaves((args, kwargs)).values()
         call = Call(self.now, len(seen.saves), [self.number(t) for t in leaves if isinstance(t, Tensor)])
@@ -272,7 +277,7 @@ class _Watcher(internals.TorchDispatchMode):
 
     def unpack(self, packed: Any) -> Tensor:
         for module in self._stack:
-            self.seen.unsafe[module] = "takes a gradient inside its forward pass"
+            self.seen.unsafe[module] = Reason("takes a gradient inside its forward pass")
         return packed[1].to(packed[0])
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

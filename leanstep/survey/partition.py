@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from leanstep.engine.blocks import Block, is_chain
 from leanstep.engine.device import size_of
 from leanstep.engine.recompute import CALL_SECONDS
+from leanstep.reasons import Code, Reason
 from leanstep.survey.observation import Observation
 
 _LONGEST_CHAIN_SEARCHED = 12
@@ -22,7 +23,7 @@ class Partitioner:
         self.root, self.seen = Block("", model), seen
         self.unsafe = dict(seen.unsafe)
         for name, reason in barred.items():
-            self.unsafe |= dict.fromkeys(Block.find(model, name).modules(), reason)
+            self.unsafe |= dict.fromkeys(Block.find(model, name).modules(), Reason(reason))
         self.calls_of = cache(seen.calls_of)
         self.saved_bytes = cache(self._saved_bytes)
         self.saving = cache(self._saving)
@@ -67,9 +68,9 @@ class Partitioner:
     def _obstacle(self, block: Block) -> str:
         """Why the block cannot be run twice; empty if it can."""
         for name, module in block.named_modules():
-            reason = self.unsafe.get(module, "")
+            reason = self.unsafe.get(module)
             # A block's own hooks run outside the part that is repeated.
-            if reason and not (module is block.module and "hook" in reason):
+            if reason and not (module is block.module and reason.code is Code.FORWARD_HOOK):
                 return f"{name or 'the model'} {reason}"
         return ""
 

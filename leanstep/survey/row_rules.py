@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from leanstep.engine.denominators import Count, Site, summed
+from leanstep.reasons import Code
 from leanstep.survey.tags import NOTHING, ROWS, Mixed, Rows, Tag, Total, counted_at
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "view_as_real"}
@@ -79,7 +80,8 @@ class RowRules:
             return self._product(use, output)
         if "batch_norm" in name and use.named.get("training", "no_" not in name):
             if (rows := use.of("input")) and rows.axis != 1:
-                return Mixed(f"batch normalisation {use.where} takes its statistics over the whole batch")
+                text = f"batch normalisation {use.where} takes its statistics over the whole batch"
+                return Mixed(text, code=Code.BATCH_NORM)
             return self._carried(use, output, optional=True)
         if name in ("index", "index_put", "_index_put_impl", "_unsafe_index", "masked_select", "embedding"):
             return self._indexed(use, output)

@@ -1,11 +1,9 @@
 """Follow the rows of a batch through a loss, operator by operator. This needs no data."""
 
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import PurePath
-from types import FrameType
 from typing import Any
 
 import torch
@@ -13,7 +11,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep.engine import internals
-from leanstep.engine.denominators import LABEL_LOSSES, Denominators, Line, caller_line, loss_arguments
+from leanstep.engine.denominators import LABEL_LOSSES, Denominators, loss_arguments
+from leanstep.frames import Line, caller_line, where
+from leanstep.reasons import Code
 from leanstep.survey.quotient_rules import QuotientRules
 from leanstep.survey.row_rules import RowRules, Use
 from leanstep.survey.tags import Mixed, Rows, Tag, Total, counted_at
@@ -56,7 +56,7 @@ class RowTrace(internals.TorchDispatchMode):
         # Made from the batch's size alone: zeros, noise, or a broadcast weight.
         axes = self.rules.axes(value)
         if len(axes) > 1:
-            return Mixed(f"a table {_where()} pairs each row of the batch with the others")
+            return Mixed(f"a table {where()} pairs each row of the batch with the others")
         return Rows(axes[0], 1 if value.size(axes[0]) == self.rules.rows else None) if axes else None
 
     def set_tag(self, tensor: Tensor, tag: Tag | None, *, view: bool = False) -> None:
@@ -97,11 +97,13 @@ class RowTrace(internals.TorchDispatchMode):
     def _made(self, name: str, output: Tensor, random: bool) -> Tag | None:
         axes = self.rules.axes(output)
         if name == "randperm" and axes:
-            return Mixed(f"randperm {_where()} shuffles the rows of the batch")
+            return Mixed(f"randperm {where()} shuffles the rows of the batch")
         if name in ("arange", "linspace") and axes:
             return Rows(0, 1 if len(output) == self.rules.rows else None, positions=True)
         if random and not axes:
-            return Mixed(f"{name} {_where()} draws one random value for the whole batch")
+            return Mixed(
+                f"{name} {where()} draws one random value for the whole batch", code=Code.SHARED_DRAW
+            )
         return None
 
     def _selecting_all(self, name: str, args: Any) -> Any:
@@ -126,7 +128,9 @@ class RowTrace(internals.TorchDispatchMode):
             code, _ = line = caller_line()
             # transformers asks whether anything is padded, and computes the same either way.
             library = code is None or "transformers" in PurePath(code.co_filename).parts[:-1]
-            if not library and not (isinstance(tag, Mixed) and (not tag.certain or "random" in tag.reason)):
+            if not library and not (
+                isinstance(tag, Mixed) and (not tag.certain or tag.code is Code.SHARED_DRAW)
+            ):
                 self.branches.add(line)
             return value
         if isinstance(tag, Total) and tag.count is not None and isinstance(value, int | float):
@@ -134,10 +138,10 @@ class RowTrace(internals.TorchDispatchMode):
             self._totals.numbers[value] = tag
         elif isinstance(value, float):
             value += (len(self.read) + 1) * 1e-9  # tells one reading from another among the outputs
-        if not (isinstance(tag, Mixed) and "random" in tag.reason):
+        if not (isinstance(tag, Mixed) and tag.code is Code.SHARED_DRAW):
             if isinstance(tag, Mixed) and tag.certain:
                 self._readings.append((self._now, caller_line()))
-            self._doubts.append((self._now, f"a value from the batch is read into Python {_where()}"))
+            self._doubts.append((self._now, f"a value from the batch is read into Python {where()}"))
         self.read[value] = tag
         return value
 
@@ -147,7 +151,7 @@ class RowTrace(internals.TorchDispatchMode):
         return self._totals.saw_size
 
     def note_export(self) -> None:
-        self._exports.append((self._now, f"rows are read into Python {_where()}, where they may be mixed"))
+        self._exports.append((self._now, f"rows are read into Python {where()}, where they may be mixed"))
 
     def verdict(self, loss: Tensor) -> Tag | None:
         """The loss's tag. What Python read only after the loss was complete cannot have changed it."""
@@ -169,9 +173,9 @@ class RowTrace(internals.TorchDispatchMode):
     ) -> Tag | None:
         if "grouped_mm" in name and isinstance(grouped := tags.get(inputs[0]), Rows):
             # The offsets count rows, but only to say which expert each sorted row goes to.
-            return replace(grouped, doubt=grouped.doubt or f"{name} {_where()} groups the rows")
+            return replace(grouped, doubt=grouped.doubt or f"{name} {where()} groups the rows")
         site = self.sites.current
-        use = Use(name, op, named, {}, site, self.sites.in_plain_mean, _where())
+        use = Use(name, op, named, {}, site, self.sites.in_plain_mean, where())
         if (quotient := self._quotients.apply(use, inputs, tags, output)) is not None:
             return quotient
         mixed = [tag for tag in tags.values() if isinstance(tag, Mixed)]
@@ -186,10 +190,10 @@ class RowTrace(internals.TorchDispatchMode):
             is_read = name == "sum" and not output.dim()
             tag = None if rows else self._totals.apply(name, named, inputs, site if is_read else None)
             if rows:
-                return Mixed(f"{name} {_where()} feeds a statistic of the whole batch back into each row")
-            return tag or Mixed(f"{name} {_where()} is not linear in sums over the whole batch")
+                return Mixed(f"{name} {where()} feeds a statistic of the whole batch back into each row")
+            return tag or Mixed(f"{name} {where()} is not linear in sums over the whole batch")
         if name in ("mul", "div") and self._totals.varies(named.get("other")):
-            return Mixed(f"{name} {_where()} scales each row by the size of the batch")
+            return Mixed(f"{name} {where()} scales each row by the size of the batch")
         return self.rules.apply(replace(use, rows=rows), output)
 
 
@@ -206,7 +210,7 @@ class _Calls(Denominators):
         if func in _EXPORTS and isinstance(self._trace.tag_of(args[0]), Rows | Total):
             self._trace.note_export()
         elif func is Tensor.register_hook and self._trace.tag_of(args[0]) is not None:
-            self._trace.obstacles.append(f"the gradient hook {_where()} would see each piece on its own")
+            self._trace.obstacles.append(f"the gradient hook {where()} would see each piece on its own")
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs or {})
         if func in LABEL_LOSSES:
@@ -241,20 +245,10 @@ class _Calls(Denominators):
         packed, batch_first = not isinstance(args[3], bool), args[-1]
         trace.draws_random |= not packed and bool(args[5] and args[6])
         if isinstance(tag, Rows) and (packed or args[0].dim() != 3 or tag.axis != (0 if batch_first else 1)):
-            tag = Mixed(f"the recurrent layer {_where()} runs across the rows of the batch")
+            tag = Mixed(f"the recurrent layer {where()} runs across the rows of the batch")
         for state in flat_tensors(args[1]):
             if isinstance(carried := trace.tag_of(state), Mixed):
                 tag = carried
         for index, output in enumerate(result):
             trace.set_tag(output, replace(tag, axis=1) if index and isinstance(tag, Rows) else tag)
         return result
-
-
-def _where() -> str:
-    """The user's line, such as "at model.py:12"."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if not (frame.f_globals.get("__name__") or "").startswith(("torch.", "leanstep.", "contextlib")):
-            return f"at {PurePath(frame.f_code.co_filename).name}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "in the loss"

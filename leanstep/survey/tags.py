@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from leanstep.engine.cutting import Divisor
 from leanstep.engine.denominators import Count, Site
+from leanstep.reasons import Code
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Mixed:
 
     reason: str
     certain: bool = True  # False: one row was picked out, and may yet be put back in its place
+    code: Code = Code.OTHER
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,10 @@ import os
 import sysconfig
 import tokenize
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from leanstep.errors import LeanstepError, UsageError
 
@@ -29,9 +30,17 @@ def is_user_file(filename: str) -> bool:
     return not str(path).startswith(_LIBRARY_ROOTS) and not {"site-packages", "dist-packages"} & {*path.parts}
 
 
+def run_job(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a command's job. `frames_from` looks no further out than this."""
+    return function(*arguments)
+
+
+_OUTERMOST = run_job.__code__
+
+
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """Innermost first, up to where leanstep was entered."""
-    while frame is not None and frame.f_globals.get("__name__") != "leanstep.cli.isolation":
+    while frame is not None and frame.f_code is not _OUTERMOST:
         yield frame
         frame = frame.f_back
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import marks
+from leanstep.frames import OWN_PACKAGE, frame_package
 from leanstep.memory.internals import no_dispatch_modes, no_function_modes, unobserved
 from leanstep.memory.phantoms import is_phantom, phantom_like
 from leanstep.targets.script.pretend import has_default_device
@@ -265,7 +266,7 @@ def _device_or_none(value: Any) -> Any:
 
 
 def _is_asked_by_user() -> bool:
-    callers = (f for f in frames_from(sys._getframe()) if not f.f_globals["__name__"].startswith("leanstep."))
+    callers = (f for f in frames_from(sys._getframe()) if frame_package(f) != OWN_PACKAGE)
     return is_user_file(next(callers).f_code.co_filename)
 
 

@@ -1,0 +1,43 @@
+"""Tells the user's code from leanstep's and torch's on the call stack, wherever a module is kept."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import PurePath
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Line = tuple[CodeType | None, int]
+OWN_PACKAGE = __name__.partition(".")[0]
+
+
+@cache
+def package_of(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
+def frame_package(frame: FrameType) -> str:
+    return package_of(frame.f_globals.get("__name__"))
+
+
+def call_user(function: Callable[..., T], *arguments: Any) -> T:
+    """Call the user's function. `caller_line` looks no further out than this."""
+    return function(*arguments)
+
+
+def caller_line() -> Line:
+    """The innermost line of the user's code or of a library; (None, 0) if there is none."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_user.__code__:
+        if frame_package(frame) not in ("torch", OWN_PACKAGE, "contextlib"):
+            # Not the instruction: the interpreter moves a call to a neighbouring one as it warms up.
+            return frame.f_code, frame.f_lineno
+        frame = frame.f_back
+    return None, 0
+
+
+def where(line: Line | None = None) -> str:
+    """A line in words, such as "at model.py:12". By default, the caller's."""
+    code, number = line or caller_line()
+    return "in the loss" if code is None else f"at {PurePath(code.co_filename).name}:{number}"
