@@ -9,19 +9,21 @@ import runpy
 import statistics
 from pathlib import Path
 
-from forked import Job, run_forked  # isort: skip  # before torch
+from leanstep.backends.backend import Backend
+
+from forked import ProcessGroup, run_forked  # isort: skip  # before torch
 
 import torch
 from speed import GIB, WORKLOADS, preload
 
 from leanstep import Plan
-from leanstep.cards import find_card
-from leanstep.memory.simulation import without_data
+from leanstep.backends.cards import find_card
 from leanstep.planner.budget import Limits
-from leanstep.planner.explain import summary
 from leanstep.planner.measure import measure
 from leanstep.planner.planner import Options, Planner
-from leanstep.workload import Workload
+from leanstep.reporting.explain import summary
+from leanstep.runtime.workload import Workload
+from leanstep.tracing.simulation import without_data
 
 BUDGETS = {
     ("llama_1b", "bf16"): (10, 22),
@@ -54,7 +56,9 @@ def build(name, model_scope):
 
 def plan_and_run(name, precision, gib):
     card, cap = find_card("h100"), int(gib * GIB)
-    decision = Planner(build(name, without_data(card)), card, Options(precision)).decide(Limits(cap), {})
+    decision = Planner(build(name, without_data(card)), Backend(card), Options(precision)).decide(
+        Limits(cap), {}
+    )
     assert not torch.cuda.is_initialized()
     row = {"fits": decision.fits, "plan": summary(decision.plan), "need": decision.need}
     if decision.fits:
@@ -76,7 +80,7 @@ def main():
     options = parser.parse_args()
     preload()
     jobs = [
-        Job(
+        ProcessGroup(
             {"workload": name, "precision": precision, "gib": gib},
             plan_and_run,
             (name, precision, gib),

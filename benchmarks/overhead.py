@@ -14,7 +14,8 @@ from speed import timed  # isort: skip  # before torch
 import torch
 from fit_pairs import build
 
-from leanstep import LeanTrainer, trees
+from leanstep import LeanTrainer
+from leanstep.core import trees
 
 CELLS = [("resnet50", "no"), ("flow_log_prob", "no"), ("unet_dice", "no"), ("bert_base_padded", "bf16")]
 TURNS, RUN = 25, 10

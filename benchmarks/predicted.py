@@ -8,12 +8,12 @@ import torch
 
 from benchmarks.architectures import layers, models
 from benchmarks.record import recompute_blocks
-from leanstep import marks
-from leanstep.memory.internals import find_operator
-from leanstep.memory.phantoms import phantom_like
-from leanstep.memory.simulation import simulate, simulate_script, without_data
-from leanstep.trace import Allocation, Note, Release
-from leanstep.workload import Workload
+from leanstep._torch import find_operator
+from leanstep.core import tracer
+from leanstep.core.trace import Allocation, Note, Release
+from leanstep.runtime.workload import Workload
+from leanstep.tracing.fakes import fake_like
+from leanstep.tracing.simulation import simulate, simulate_script, without_data
 
 RECORDINGS = Path(__file__).parent / "recordings"
 
@@ -37,13 +37,13 @@ def build(name, hardware, batch_size=None):
 
 def plain_steps(workload, batch, device_type, precision="fp32", steps=2):
     for _ in range(steps):
-        marks.note("step")
-        marks.note("phase", "forward")
+        tracer.note("step")
+        tracer.note("phase", "forward")
         with torch.autocast(device_type, layers.PRECISIONS[precision], enabled=precision != "fp32"):
             loss = workload.loss_fn(workload.model, batch)
-        marks.note("phase", "backward")
+        tracer.note("phase", "backward")
         loss.backward()
-        marks.note("phase", "optimizer")
+        tracer.note("phase", "optimizer")
         workload.optimizer.step()
         workload.optimizer.zero_grad()
 
@@ -64,7 +64,7 @@ def trace_of_row(row, hardware, steps=2):
 def predict_case(case, hardware, precision):
     """The figures of `record.measure_case`, which leave out the BLAS workspaces."""
     with simulate_script(hardware, attribute=False) as simulation:
-        dtype = layers.run_case(case, hardware.kind, precision, lambda: marks.note("mark"))
+        dtype = layers.run_case(case, hardware.kind, precision, lambda: tracer.note("mark"))
     live, peak, found = 0, 0, []
     for event in simulation.trace().events:
         allocation = event.allocation if isinstance(event, Release) else event
@@ -90,7 +90,7 @@ def _argument(value):
         name = value["torch"].removeprefix("torch.")
         return getattr(torch, name) if name != value["torch"] else torch.device("cpu")
     dtype = getattr(torch, value["dtype"])
-    return phantom_like(torch.empty_strided(value["shape"], value["stride"], dtype=dtype, device="meta"))
+    return fake_like(torch.empty_strided(value["shape"], value["stride"], dtype=dtype, device="meta"))
 
 
 def predict_kernel(row, hardware):

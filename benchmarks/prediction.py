@@ -6,7 +6,7 @@ python -m benchmarks.prediction fits           # how those ran on the card
 python -m benchmarks.prediction speed          # time and RAM against depth, and the refusal of a long step
 """
 
-from benchmarks.forked import Job, run_forked  # isort: skip
+from benchmarks.forked import ProcessGroup, run_forked  # isort: skip
 
 import argparse
 import json
@@ -19,14 +19,14 @@ import torch
 
 from benchmarks.architectures import models
 from benchmarks.predicted import build, recording, trace_of, trace_of_row
-from leanstep.cards import find_card
-from leanstep.errors import TraceTooLongError
-from leanstep.memory.allocator import runs_under, smallest_cap
-from leanstep.memory.footprint import footprint, safety_margin
-from leanstep.memory.simulation import without_data
-from leanstep.trace import Operator
+from leanstep.backends.cards import find_card
+from leanstep.core.errors import TraceTooLongError
+from leanstep.core.trace import Operator
+from leanstep.runtime.workload import Workload, default_loss
+from leanstep.tracing.allocator import runs_under, smallest_cap
+from leanstep.tracing.footprint import footprint, safety_margin
+from leanstep.tracing.simulation import without_data
 from leanstep.units import MIB, format_size
-from leanstep.workload import Workload, default_loss
 
 H100 = find_card("H100")
 SMALL_WORKLOADS = ("resnet50", "unet_dice", "flow_log_prob", "lstm_time_first", "graph_sparse_mm")
@@ -114,10 +114,10 @@ def endless():
 
 def speed(_):
     jobs = [
-        Job({"name": "GPT-2 small"}, lambda: timed_trace(build("gpt2_small", H100))),
-        Job({"name": "Llama 7 B, 32 layers"}, llama, (32,)),
-        Job({"name": "Llama 65 B, 320 layers"}, llama, (320,), seconds=300),
-        Job({"name": "an endless step"}, endless),
+        ProcessGroup({"name": "GPT-2 small"}, lambda: timed_trace(build("gpt2_small", H100))),
+        ProcessGroup({"name": "Llama 7 B, 32 layers"}, llama, (32,)),
+        ProcessGroup({"name": "Llama 65 B, 320 layers"}, llama, (320,), seconds=300),
+        ProcessGroup({"name": "an endless step"}, endless),
     ]
     for row in run_forked(jobs):
         print(f"{row['name']}: {row.get('text') or row['error']}")

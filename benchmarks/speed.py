@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from forked import Job, run_forked  # isort: skip  # before torch
+from forked import ProcessGroup, run_forked  # isort: skip  # before torch
 
 import torch
 from speed_peers import Recipe
@@ -83,7 +83,7 @@ def device_lock(path, kind):
 def measure(cell, peer, lock):
     """Ten steps: the first three warm up, and the median of the rest counts."""
     import leanstep
-    from leanstep.planner.explain import summary
+    from leanstep.reporting.explain import summary
 
     with device_lock(lock, fcntl.LOCK_SH):
         signal.alarm(60 if peer else 0)  # a peer that hangs would keep everyone waiting
@@ -166,7 +166,7 @@ def run(cells, *, peers=True, processes=14, seconds=float("inf")):
     tightest = {(cell.workload, cell.peer): cell for cell in sorted(cells, key=lambda cell: -cell.gib)}
     with tempfile.NamedTemporaryFile() as lock:
         jobs = [
-            Job(
+            ProcessGroup(
                 {"workload": cell.workload, "gib": cell.gib, "who": "peer" if peer else "leanstep"}
                 | ({"recipe": str(peer)} if peer else {}),
                 measure,

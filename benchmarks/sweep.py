@@ -10,19 +10,19 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from forked import Job, run_forked  # isort: skip  # before torch
+from forked import ProcessGroup, run_forked  # isort: skip  # before torch
 
 import torch
 from fit_pairs import build
 from speed import GIB, device_lock, preload, timed
 
-from leanstep.cards import detect
-from leanstep.engine.device import Device
-from leanstep.engine.placement import arrange, capped
+from leanstep.backends.backend import Backend
+from leanstep.backends.calibration import calibrated
+from leanstep.backends.cards import detect
 from leanstep.planner.budget import Limits
-from leanstep.planner.calibration import calibrated
-from leanstep.planner.explain import summary, timed_footprint
 from leanstep.planner.planner import Options, Planner
+from leanstep.reporting.explain import summary, timed_footprint
+from leanstep.runtime.placement import arrange, capped
 from leanstep.strategies.base import Declined
 from leanstep.strategies.registry import build_step
 
@@ -30,7 +30,7 @@ CELLS = [("gpt2_small", "bf16", 6), ("bert_base_padded", "bf16", 4), ("flow_log_
 
 
 def grid(planner, limits):
-    """For each number of pieces and each family of blocks, the least recomputation that fits."""
+    """For each number of micro-batches and each family of blocks, the least recomputation that fits."""
     start = planner.options.base.using("lean_update", {"fused": True})
     if not isinstance(offer := planner.offer("sliced_loss"), Declined):
         start = start.using("sliced_loss", offer[0][0])
@@ -39,9 +39,9 @@ def grid(planner, limits):
         if planner.fits(planner.predictor.outcome(cut), limits.room):
             yield cut
             continue
-        for ladder in planner.offer("activation_checkpointing")[-2:]:
+        for family in planner.offer("activation_checkpointing")[-2:]:
             plans = [
-                cut.using("activation_checkpointing", ladder[len(ladder) * i // 4 - 1]) for i in (1, 2, 3, 4)
+                cut.using("activation_checkpointing", family[len(family) * i // 4 - 1]) for i in (1, 2, 3, 4)
             ]
             yield next((p for p in plans if planner.fits(planner.predictor.outcome(p), limits.room)), None)
 
@@ -49,7 +49,7 @@ def grid(planner, limits):
 def sweep(name, precision, gib, lock):
     where, limits = torch.device("cuda", 0), Limits(int(gib * GIB))
     with device_lock(lock, fcntl.LOCK_SH):
-        workload, device = build(name, where), Device(calibrated(detect(where), where), where)
+        workload, device = build(name, where), Backend(calibrated(detect(where), where), where)
         planner = Planner(workload, device.hardware, Options(precision), device)
         chosen = planner.decide(limits, {}).plan
         plans = [chosen, *(plan.using("expandable_segments", {}) for plan in grid(planner, limits) if plan)]
@@ -58,7 +58,7 @@ def sweep(name, precision, gib, lock):
     with device_lock(lock, fcntl.LOCK_EX), capped(where, limits.budget):
         batch = device.place(workload.batch)
         for plan, trace in zip(plans, traces, strict=True):
-            step = build_step(workload, plan, planner.predictor.survey, device)
+            step = build_step(workload, plan, planner.predictor.analysis, device)
             arrange(step)
             try:
                 times = [timed(lambda step=step: step.run(batch).loss) for _ in range(5)]
@@ -81,7 +81,9 @@ def main():
     options = parser.parse_args()
     preload()
     with tempfile.NamedTemporaryFile() as lock:
-        jobs = [Job({"workload": c[0], "gib": c[2]}, sweep, (*c, lock.name), seconds=200) for c in CELLS]
+        jobs = [
+            ProcessGroup({"workload": c[0], "gib": c[2]}, sweep, (*c, lock.name), seconds=200) for c in CELLS
+        ]
         results = list(run_forked(jobs, processes=len(jobs)))
     errors = []
     for result in results:

@@ -3,23 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from leanstep.errors import (
-    DoesNotFitError,
-    LeanstepError,
-    RankError,
-    StateError,
-    UpdateInterruptedError,
-    UsageError,
-)
-from leanstep.plans import Plan
-from leanstep.report import Report
+from leanstep.core.errors import LeanstepError, RankError, StateError, UpdateInterruptedError, UsageError
+from leanstep.core.plans import Plan
+from leanstep.reporting.report import DoesNotFitError, Report
 
 if TYPE_CHECKING:
     from leanstep.api import plan
-    from leanstep.engine.step import StepResult
-    from leanstep.loop.callbacks import EMA, Callback, TensorBoard
-    from leanstep.loop.fit import FitResult
-    from leanstep.loop.store import has_state
+    from leanstep.fit.callbacks import EMA, Callback, TensorBoard
+    from leanstep.fit.fit import FitResult
+    from leanstep.fit.store import has_state
+    from leanstep.runtime.step import StepResult
     from leanstep.trainer import LeanTrainer
     from leanstep.watcher import watch
 
@@ -46,13 +39,13 @@ __all__ = [
 
 # These import torch, which `leanstep --help` must not wait for.
 _LAZY = {
-    "Callback": "leanstep.loop.callbacks",
-    "EMA": "leanstep.loop.callbacks",
-    "FitResult": "leanstep.loop.fit",
-    "TensorBoard": "leanstep.loop.callbacks",
-    "has_state": "leanstep.loop.store",
+    "Callback": "leanstep.fit.callbacks",
+    "EMA": "leanstep.fit.callbacks",
+    "FitResult": "leanstep.fit.fit",
+    "TensorBoard": "leanstep.fit.callbacks",
+    "has_state": "leanstep.fit.store",
     "LeanTrainer": "leanstep.trainer",
-    "StepResult": "leanstep.engine.step",
+    "StepResult": "leanstep.runtime.step",
     "plan": "leanstep.api",
     "watch": "leanstep.watcher",
 }

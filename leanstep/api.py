@@ -6,22 +6,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanstep.cards import detect, find_card
+from leanstep.backends.select import backend_for, resolve_device, resolve_hardware
+from leanstep.core.errors import UsageError
+from leanstep.core.figures import BenchRow, Verification
+from leanstep.core.hardware import Hardware
+from leanstep.core.plans import Plan
+from leanstep.core.trace import Trace
 from leanstep.distributed.planner import SharedPlanner
-from leanstep.engine.device import Device
-from leanstep.errors import UsageError
-from leanstep.hardware import Hardware
-from leanstep.planner.batch_size import batch_scaling
 from leanstep.planner.budget import resolve_limits
-from leanstep.planner.calibration import calibrated
-from leanstep.planner.explain import alone, explain, explain_loop, timed_footprint
-from leanstep.planner.findings import find
 from leanstep.planner.planner import Decision, Options, Planner
-from leanstep.plans import Plan
-from leanstep.report import BenchRow, Report, Verification
+from leanstep.reporting.batch_size import batch_scaling
+from leanstep.reporting.explain import alone, explain, explain_loop, timed_footprint
+from leanstep.reporting.findings import find
+from leanstep.reporting.report import Report
+from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
 from leanstep.strategies.base import Declined
-from leanstep.trace import Trace
-from leanstep.workload import LossFn, SplitBatch, Workload, checked, default_loss
 
 
 def plan(
@@ -59,32 +58,6 @@ def plan(
     )
 
 
-def resolve_device(device: torch.device | str | None) -> torch.device:
-    try:
-        where = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    except (RuntimeError, TypeError):
-        raise UsageError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:1'.") from None
-    if where.type != "cuda":
-        return torch.device(where.type)
-    if not torch.cuda.is_available():
-        cause = "this build of torch has no CUDA" if torch.version.cuda is None else "torch finds no GPU"
-        raise UsageError(
-            f"CUDA was asked for, but {cause}. Use the CPU, or name a card to plan for, such as --gpu h100."
-        )
-    index = torch.cuda.current_device() if where.index is None else where.index
-    if index >= torch.cuda.device_count():
-        raise UsageError(
-            f"There is no {where}: torch sees {torch.cuda.device_count()} GPU(s), counted from 0."
-        )
-    return torch.device("cuda", index)
-
-
-def resolve_hardware(device: torch.device | str | None, gpu: str | None) -> Hardware:
-    if gpu is not None and device is not None:
-        raise UsageError("Give a device that is present or a card to plan for, not both.")
-    return detect(resolve_device(device)) if gpu is None else find_card(gpu)
-
-
 def plan_workload(
     workload: Workload,
     hardware: Hardware,
@@ -102,12 +75,9 @@ def plan_workload(
     options = Options(
         mixed_precision, allow_inexact_split, ranks=ranks, explains=True, own_micro_batch=own_micro_batch
     )
-    where = where or (resolve_device(hardware.kind) if hardware.present else None)
-    hardware = calibrated(hardware, where) if where else hardware
-    limits = resolve_limits(budget, host_memory, hardware, where)
-    planner = (SharedPlanner if ranks > 1 else Planner)(
-        checked(workload), hardware, options, Device(hardware, where) if where else None
-    )
+    backend = backend_for(hardware, where)
+    limits = resolve_limits(budget, host_memory, backend)
+    planner = (SharedPlanner if ranks > 1 else Planner)(checked(workload), backend, options)
     report = full_report(planner, planner.decide(limits, {}), baseline)
     report.verification = Verification(
         "unverified", "Planning uses no data. The trainer verifies on its first batch."
@@ -131,7 +101,7 @@ def plan_baseline_only(
     reason: str,
     where: torch.device | None = None,
 ) -> Report:
-    return explain_loop(trace, hardware, resolve_limits(budget, None, hardware, where), reason)
+    return explain_loop(trace, hardware, resolve_limits(budget, None, backend_for(hardware, where)), reason)
 
 
 def bench_plans(
@@ -142,12 +112,11 @@ def bench_plans(
     own_micro_batch: int | None = None,
 ) -> list[BenchRow]:
     """The baseline, each usable strategy alone, and the chosen plan, each with its prediction."""
-    device = Device(hardware, resolve_device(hardware.kind)) if hardware.present else None
-    planner, chosen = (
-        Planner(workload, hardware, Options(mixed_precision, own_micro_batch=own_micro_batch), device),
-        Plan.load(report.plan),
+    planner = Planner(
+        workload, backend_for(hardware), Options(mixed_precision, own_micro_batch=own_micro_batch)
     )
-    base, source = planner.options.start, planner.predictor.stage.source
+    chosen = Plan.load(report.plan)
+    base, source = planner.options.start, planner.predictor.context.source
     rows = [BenchRow("baseline", base.to_dict(), "failed", predicted=replace(report.baseline, timeline=[]))]
     for row in report.strategies:
         single = alone(planner, row.name, chosen) if row.after_bytes is not None else None

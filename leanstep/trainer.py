@@ -10,27 +10,26 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from leanstep.api import resolve_device
-from leanstep.cards import detect
+from leanstep.analysis.splits import guess_axes
+from leanstep.backends.backend import bytes_on
+from leanstep.backends.cards import detect
+from leanstep.backends.select import backend_for, resolve_device
+from leanstep.control.chooser import Chooser
+from leanstep.control.controller import Runner
+from leanstep.core.errors import UsageError
+from leanstep.core.plans import Plan
 from leanstep.distributed import launch
 from leanstep.distributed.solo import Solo
-from leanstep.engine.cutting import Cut
-from leanstep.engine.device import Device
-from leanstep.engine.placement import move_model, move_state, use_expandable_segments
-from leanstep.engine.step import StepResult
-from leanstep.errors import UsageError
-from leanstep.loop.fit import FitResult, Position, fit
+from leanstep.fit.fit import FitResult, Position, fit
 from leanstep.planner.budget import resolve_limits
-from leanstep.planner.calibration import calibrated
-from leanstep.planner.measure import bytes_on, held_tensors, highest
+from leanstep.planner.measure import held_tensors, highest
 from leanstep.planner.planner import Options
-from leanstep.plans import Plan
-from leanstep.report import Report
+from leanstep.reporting.report import Report
+from leanstep.runtime.placement import move_model, move_state
+from leanstep.runtime.splitting import Split
+from leanstep.runtime.step import StepResult
+from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
 from leanstep.strategies.registry import ACROSS_RANKS, strategies_of
-from leanstep.survey.cuts import guess_axes
-from leanstep.training.chooser import Chooser
-from leanstep.training.runner import Runner
-from leanstep.workload import LossFn, SplitBatch, Workload, checked, default_loss
 
 
 class LeanTrainer:
@@ -68,18 +67,18 @@ class LeanTrainer:
         self.device = resolve_device(device)
         self.steps = 0
         self.position = Position()
-        hardware = calibrated(detect(self.device), self.device)
+        backend = backend_for(detect(self.device), self.device)
         held = bytes_on(held_tensors(workload), "cpu")
-        limits = resolve_limits(budget, host_memory, hardware, self.device, held)
+        limits = resolve_limits(budget, host_memory, backend, held)
         if ranks > 1:
-            limits = launch.shared_limits(limits, budget, host_memory, on_cpu=not hardware.is_cuda)
+            limits = launch.shared_limits(limits, budget, host_memory, on_cpu=not backend.is_accelerator)
         self.budget_bytes = limits.budget
         given = None if plan is None else Plan.load(plan)
         options = Options(
             _precision(mixed_precision, given), allow_inexact_split, can_probe=verify, compile=compile
         )
         self._asked_precision, self._closed = options.mixed_precision, False
-        parts = workload, Device(hardware, self.device), limits, options, given, verify
+        parts = workload, backend, limits, options, given, verify
         if _needs_job(ranks, given):
             from leanstep.distributed.member import Member  # which imports FSDP2, and takes a second
 
@@ -114,7 +113,7 @@ class LeanTrainer:
             for whole in loader:
                 batch = self.share_of(whole, loader)
                 result = self._role.run(batch, train=False)
-                size = self._role.rows_in_step(Cut(next(guess_axes(batch), {})).rows(batch))
+                size = self._role.rows_in_step(Split(next(guess_axes(batch), {})).rows(batch))
                 total, rows = total + result.loss.double() * size, rows + size
                 if on_batch is not None and not self._role.is_idle:
                     on_batch(batch, result)
@@ -197,7 +196,7 @@ class LeanTrainer:
         elif not on_device:
             move_model(self.model, workload.parameters(), torch.device("cpu"))
             move_state(self.optimizer, torch.device("cpu"))
-        use_expandable_segments(False)
+        self._runner.backend.use_expandable_segments(False)
 
     def __enter__(self) -> Self:
         return self

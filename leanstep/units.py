@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
 

@@ -160,7 +160,7 @@ def time_first():
 
 @case
 def unbatched_input():
-    """`table` has as many rows as the batch, by coincidence, and must not be cut."""
+    """`table` has as many rows as the batch, by coincidence, and must not be split."""
 
     def make_batch(step):
         x, labels = labelled(step)

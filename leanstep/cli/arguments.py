@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from leanstep import __version__
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
 from leanstep.targets.identify import identify
 from leanstep.targets.request import Input, Kind, Request
 from leanstep.units import TIB, parse_size

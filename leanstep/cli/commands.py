@@ -14,8 +14,9 @@ from rich.table import Table
 from leanstep.cli.arguments import make_request
 from leanstep.cli.isolation import ChildDiedError, ChildFailedError, preload, run_isolated
 from leanstep.cli.outcome import Planned
-from leanstep.errors import UsageError
-from leanstep.report import BenchRow, Report
+from leanstep.core.errors import UsageError
+from leanstep.core.figures import BenchRow
+from leanstep.reporting.report import Report
 from leanstep.targets.request import Request
 from leanstep.units import format_size
 
@@ -56,7 +57,7 @@ def show(options: Namespace) -> bool:
 
 
 def cards(options: Namespace) -> bool:
-    from leanstep.cards import all_cards
+    from leanstep.backends.cards import all_cards
 
     if options.json:
         print(json.dumps([dataclasses.asdict(card) for card in all_cards()], indent=2))

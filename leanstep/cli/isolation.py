@@ -17,7 +17,7 @@ from unittest import mock
 
 import psutil
 
-from leanstep.errors import LeanstepError
+from leanstep.core.errors import LeanstepError
 from leanstep.targets.user_code import explain, frames_from, quote_line, run_job
 
 _POLL_SECONDS = 0.25

@@ -6,14 +6,15 @@ import json
 import sys
 from collections.abc import Iterator
 
-from leanstep.api import bench_plans, plan_baseline_only, plan_workload, resolve_device, resolve_hardware
+from leanstep.api import bench_plans, plan_baseline_only, plan_workload
+from leanstep.backends.select import resolve_device, resolve_hardware
 from leanstep.cli.isolation import expect_progress
 from leanstep.cli.outcome import Planned
-from leanstep.errors import LeanstepError, TraceError, UsageError
-from leanstep.hardware import Hardware
-from leanstep.memory.simulation import without_data
+from leanstep.core.errors import LeanstepError, TraceError, UsageError
+from leanstep.core.figures import BenchRow, Finding
+from leanstep.core.hardware import Hardware
 from leanstep.planner.bench import measure_row, run_row
-from leanstep.report import BenchRow, Finding, Report
+from leanstep.reporting.report import Report
 from leanstep.targets.bare import load_bare_model
 from leanstep.targets.hub import load_hub_model
 from leanstep.targets.loaded import Loaded
@@ -21,6 +22,7 @@ from leanstep.targets.request import Request
 from leanstep.targets.script.load import load_script, measure_script
 from leanstep.targets.user_code import explain
 from leanstep.targets.workload_file import load_workload_file
+from leanstep.tracing.simulation import without_data
 from leanstep.units import format_size
 
 _LOADERS = {"workload": load_workload_file, "model": load_bare_model, "hub": load_hub_model}

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 
 from leanstep.cli.arguments import parse
-from leanstep.errors import LeanstepError
+from leanstep.core.errors import LeanstepError
 
 FITS, DOES_NOT_FIT, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from leanstep.hardware import Hardware
-from leanstep.report import Report
+from leanstep.core.hardware import Hardware
+from leanstep.reporting.report import Report
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from leanstep import marks
+from leanstep import _torch
+from leanstep.backends.backend import size_of
+from leanstep.core import tracer
 from leanstep.distributed.group import Group
-from leanstep.distributed.job import Job
+from leanstep.distributed.process_group import ProcessGroup
 from leanstep.distributed.replicas import Replicas
-from leanstep.engine import internals
-from leanstep.engine.device import size_of
-from leanstep.engine.step import Step
+from leanstep.runtime.step import Step
 from leanstep.units import MIB
 
 BUCKET_BYTES = 25 * MIB
@@ -25,13 +25,13 @@ class Buckets:
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self.places: dict[Tensor, Tensor] = {}  # where each gradient lives
-        for kind in internals.by_kind(parameters):
+        for kind in _torch.by_kind(parameters):
             start = size = 0
             for stop, parameter in enumerate(kind, 1):
                 size += size_of(parameter)
                 if size >= BUCKET_BYTES or stop == len(kind):
                     sizes = [p.numel() for p in kind[start:stop]]
-                    bucket = marks.label(parameter.new_empty(sum(sizes)), "gradients")
+                    bucket = tracer.label(parameter.new_empty(sum(sizes)), "gradients")
                     _note_places(self.places, kind[start:stop], bucket.split(sizes))
                     start, size = stop, 0
 
@@ -49,7 +49,7 @@ def _note_places(places: dict[Tensor, Tensor], parameters: Sequence[Tensor], par
 class _Carrier(nn.Module):
     """DDP arms itself only through its own forward. This one is given the finished loss.
 
-    So loss_fn may call any method of the model, and earlier pieces send nothing.
+    So loss_fn may call any method of the model, and earlier micro-batches send nothing.
     """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
@@ -81,7 +81,7 @@ def _send(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Ten
 
 
 class TorchBuckets(Buckets):
-    def __init__(self, parameters: Sequence[Tensor], job: Job) -> None:
+    def __init__(self, parameters: Sequence[Tensor], job: ProcessGroup) -> None:
         self.places, self._carrier, self._job = {}, _Carrier(parameters), job
         self._ddp = nn.parallel.DistributedDataParallel(
             self._carrier,
@@ -120,10 +120,10 @@ class BucketedReplicas(Replicas):
 
     @contextmanager
     def _collecting(self) -> Iterator[None]:
-        """Gradients move into their buckets at once, or earlier pieces would keep a second copy."""
+        """Gradients move into their buckets at once, or earlier micro-batches would keep a second copy."""
         if self.layout is not None:
             self._buckets = self.layout.buckets(self.bucketed)
-        elif marks.simulated() and self._buckets is None:
+        elif tracer.simulated() and self._buckets is None:
             self._buckets = Buckets(self.bucketed)
         moved = self.bucketed if self._buckets else []
         hooks = [parameter.register_post_accumulate_grad_hook(self._collect) for parameter in moved]
@@ -137,21 +137,21 @@ class BucketedReplicas(Replicas):
 
     def _collect(self, parameter: Tensor) -> None:
         assert self._buckets is not None
-        place, device = self._buckets.places[parameter], self.step.device
+        place, backend = self._buckets.places[parameter], self.step.backend
         if parameter.grad is not None and parameter.grad.data_ptr() != place.data_ptr():
             parameter.grad = place.copy_(parameter.grad).detach()
-        if marks.simulated() and self.step.final_backward:
-            with device.lane("collectives", after=device.signal()):
-                marks.note("busy", 2 * (self.group.seconds(size_of(place)) - self.group.seconds(0)))
-                self._sent = device.signal()
+        if tracer.simulated() and self.step.final_backward:
+            with backend.stream("collectives", after=backend.record_event()):
+                tracer.note("busy", 2 * (self.group.seconds(size_of(place)) - self.group.seconds(0)))
+                self._sent = backend.record_event()
 
     def backward(self, loss: Tensor, weight: float, *, last: bool) -> None:
         if not last or self._buckets is None:
             super().backward(loss, weight, last=last)
             return
         self._buckets.last_backward(loss * weight if weight else None)
-        if marks.simulated():
-            self.step.device.wait(self._sent)
+        if tracer.simulated():
+            self.step.backend.wait(self._sent)
 
     def reduce(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         done = set(self.bucketed)

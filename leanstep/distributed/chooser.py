@@ -5,29 +5,29 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from leanstep.distributed.job import Job
+from leanstep.backends.backend import size_of
+from leanstep.control.chooser import Chooser
+from leanstep.control.plan_cache import Shape
+from leanstep.core.errors import UsageError
+from leanstep.core.figures import Verification
+from leanstep.core.plans import Plan
+from leanstep.core.reasons import Code
 from leanstep.distributed.layout import JobLayout
 from leanstep.distributed.planner import SharedPlanner
+from leanstep.distributed.process_group import ProcessGroup
 from leanstep.distributed.routes import grown
-from leanstep.distributed.step import cut_between_ranks
-from leanstep.engine.cutting import Cut
-from leanstep.engine.device import size_of
-from leanstep.errors import UsageError
+from leanstep.distributed.step import split_between_ranks
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.verify import Fault
-from leanstep.plans import Plan
-from leanstep.reasons import Code
-from leanstep.report import Verification
+from leanstep.runtime.splitting import Split
 from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.base import Declined
 from leanstep.strategies.ddp import DDP
 from leanstep.strategies.fsdp import FSDP
 from leanstep.strategies.registry import ACROSS_RANKS, STRATEGIES
-from leanstep.training.chooser import Chooser
-from leanstep.training.routes import Shape
 
-_CUT = GradientAccumulation.name
+_SPLIT = GradientAccumulation.name
 
 
 class _JobPlanner(SharedPlanner):
@@ -40,10 +40,10 @@ class SharedChooser(Chooser):
     def __init__(self, layout: JobLayout, *arguments: Any) -> None:
         super().__init__(layout.workload, *arguments)
         self.layout = layout
-        self.job: Job = layout.job
+        self.job: ProcessGroup = layout.job
         self.shape: Shape | None = None  # the largest that any rank's batch has, axis by axis
         self.weighs_ranks = True  # otherwise each rank's loss counts the same
-        self._coupling: str | None = None  # what the probe said of a cut that the trace could not prove
+        self._coupling: str | None = None  # what the probe said of a split that the trace could not prove
         self._agreed_limits: Limits | None = None
 
     def agree_on_limits(self, batch: Any) -> None:
@@ -118,22 +118,22 @@ class SharedChooser(Chooser):
             return None
 
     def _agree_on_weights(self, planner: Planner, own: Decision, batch: Any, train: bool) -> None:
-        """A cut that the trace could not prove is probed, as it would be for accumulation."""
-        found = planner.predictor.survey.fact(cut_between_ranks)
-        cut = found if isinstance(found, Cut) else found.guess
-        reason = self._barred.get(_CUT, "") if cut is None or not cut.inexact else ""
+        """A split that the trace could not prove is probed, as it would be for accumulation."""
+        found = planner.predictor.analysis.fact(split_between_ranks)
+        split = found if isinstance(found, Split) else found.guess
+        reason = self._barred.get(_SPLIT, "") if split is None or not split.inexact else ""
         if (
-            cut is not None
-            and cut.doubt
+            split is not None
+            and split.doubt
             and not reason
             and self._verifies
             and self._coupling is None
             and train
         ):
-            self._coupling = self._probe(planner, own, batch, cut)
-        if cut is not None and cut.doubt and (self._verifies or cut.splitter is None):
-            reason = reason or (cut.doubt if self._coupling is None else self._coupling)
-        everyone = self.job.gather("planning", (cut is not None, reason))
+            self._coupling = self._probe(planner, own, batch, split)
+        if split is not None and split.doubt and (self._verifies or split.splitter is None):
+            reason = reason or (split.doubt if self._coupling is None else self._coupling)
+        everyone = self.job.gather("planning", (split is not None, reason))
         reason = next((text for _, text in everyone if text), "")
         if not all(has_cut for has_cut, _ in everyone):
             reason = reason or "another rank's batch has no rows that can be told apart"
@@ -141,11 +141,11 @@ class SharedChooser(Chooser):
         assert isinstance(planner, SharedPlanner)
         planner.coupling = reason.rstrip(".")
 
-    def _probe(self, planner: Planner, own: Decision, batch: Any, cut: Cut) -> str | None:
-        """Empty if the cut is exact, and None if this batch cannot show it."""
-        if isinstance(planner.offer(_CUT), Declined) or len(cut.split(batch, 2)) < 2:
+    def _probe(self, planner: Planner, own: Decision, batch: Any, split: Split) -> str | None:
+        """Empty if the split is exact, and None if this batch cannot show it."""
+        if isinstance(planner.offer(_SPLIT), Declined) or len(split.parts(batch, 2)) < 2:
             return None
-        trial = replace(own, plan=planner.options.base.using(_CUT, {"pieces": 2}))
+        trial = replace(own, plan=planner.options.base.using(_SPLIT, {"pieces": 2}))
         result = self._compare(planner, trial, batch, sharded=FSDP.name in own.plan)
         if isinstance(result, Fault):
             return result.reason if result.code is Code.SPLIT_DIFFERS else None
@@ -159,12 +159,12 @@ class SharedChooser(Chooser):
         )
         if isinstance(result, Fault):
             return result
-        cut = planner.predictor.survey.cut
-        if _CUT in local and isinstance(cut, Cut) and cut.doubt:
+        split = planner.predictor.analysis.split
+        if _SPLIT in local and isinstance(split, Split) and split.doubt:
             if result.status == "verified":
                 self._coupling = ""
             elif self._coupling != "":
-                return Fault(_CUT, f"Nothing shows that a cut is exact: {cut.doubt}.")
+                return Fault(_SPLIT, f"Nothing shows that a split is exact: {split.doubt}.")
         if result.status == "unverified":
             return result
         return replace(result, detail=f"On one rank, leaving out what ranks exchange. {result.detail}")

@@ -13,12 +13,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
-from leanstep.distributed import internals
-from leanstep.distributed.job import Job
+from leanstep._torch import fsdp as internals
+from leanstep.core.errors import UsageError
+from leanstep.distributed.process_group import ProcessGroup
 from leanstep.distributed.shards import Shards
 from leanstep.distributed.units import Unit, homes_of, install
-from leanstep.engine.weak import weakly
-from leanstep.errors import UsageError
+from leanstep.runtime.weak import weakly
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ def _is_hook_table(name: str, value: Any) -> bool:
 
 
 class FullySharded:
-    def __init__(self, model: nn.Module, units: Sequence[Unit], shards: Shards, job: Job) -> None:
+    def __init__(self, model: nn.Module, units: Sequence[Unit], shards: Shards, job: ProcessGroup) -> None:
         self.units, self._job, self._root = units, job, _Root(model)
         self._homes = homes_of(model, [weight for unit in units for weight in unit.weights])
         self._fired: dict[Unit, list[int]] = {unit: [] for unit in units}  # weights with a gradient waiting
@@ -171,7 +171,7 @@ class FullySharded:
         table, name = self._homes[parameter][0]
         return table[name]
 
-    def piece(self) -> AbstractContextManager[None]:
+    def micro_batch(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def around(self, forward: Callable[[], Any]) -> Any:

@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from leanstep import marks, trees
+from leanstep import _torch
+from leanstep.backends.backend import Event, size_of
+from leanstep.core import tracer, trees
+from leanstep.core.faults import PlanViolation
+from leanstep.core.trace import Category
 from leanstep.distributed.shards import Shards
 from leanstep.distributed.units import FSDP, ShardedRanks, Unit, homes_of, install
-from leanstep.engine import internals
-from leanstep.engine.device import Token, size_of
-from leanstep.engine.faults import PlanViolation
-from leanstep.trace import Category
 
 T = TypeVar("T")
 _HOOK_SECONDS = 3e-4  # of Python, each time that a unit is gathered or reduced
@@ -25,18 +25,18 @@ _HOOK_SECONDS = 3e-4  # of Python, each time that a unit is gathered or reduced
 
 class StandIn:
     def __init__(self, ranks: ShardedRanks) -> None:
-        self._step, self._group, self._device = ranks.step, ranks.group, ranks.step.device
+        self._step, self._group, self._backend = ranks.step, ranks.group, ranks.step.backend
         self._root, *self._blocks = self._units = list(ranks.units)
         self._homes = homes_of(self._step.workload.model, list(ranks.sharded))
         # The model computes with these. They take no memory: `_held` stands for it while they are gathered.
         self._wholes = {p: nn.Parameter(p.data, p.requires_grad) for p in ranks.sharded}
-        Shards(self._step.workload.optimizer, self._group).arrange(list(ranks.sharded), [], self._device)
+        Shards(self._step.workload.optimizer, self._group).arrange(list(ranks.sharded), [], self._backend)
         self._held: dict[Unit, list[Tensor]] = {}
-        self._arriving: dict[Unit, tuple[Tensor | None, Token]] = {}
+        self._arriving: dict[Unit, tuple[Tensor | None, Event]] = {}
         self._last_gather: Tensor | None = None  # each buffer outlives the start of the next collective
         self._last_scatter: Tensor | None = None
-        self._copied: Token = None
-        self._scattered: Token = None
+        self._copied: Event = None
+        self._scattered: Event = None
         self._order: list[Unit] = []
         self._in_backward: set[Unit] = set()
         self._gradients: list[Tensor] = []
@@ -45,7 +45,7 @@ class StandIn:
         return self._wholes[parameter]
 
     @contextmanager
-    def piece(self) -> Iterator[None]:
+    def micro_batch(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(install, self._homes, lambda parameter: parameter)
             install(self._homes, self.gathered)
@@ -72,26 +72,28 @@ class StandIn:
         loss.backward()
         for unit in self._units:
             self._scatter(unit)
-        self._device.wait(self._scattered)
+        self._backend.wait(self._scattered)
         self._arriving, self._last_gather, self._last_scatter = {}, None, None
 
     def end_step(self) -> None:
         self._held, self._gradients = {}, []
 
     def _empty(self, size: int, category: Category) -> Tensor:
-        return marks.label(torch.empty(size, dtype=torch.uint8), category)
+        return tracer.label(torch.empty(size, dtype=torch.uint8), category)
 
     def _padded(self, parameter: Tensor) -> int:
         return size_of(parameter) * self._group.count
 
-    def _collective(self, size: int, after: Token) -> Token:
-        marks.note("host", _HOOK_SECONDS)
-        marks.note("busy", 2 * size / self._device.hardware.memory_bandwidth)  # the copy into or out of it
+    def _collective(self, size: int, after: Event) -> Event:
+        tracer.note("host", _HOOK_SECONDS)
+        tracer.note("busy", 2 * size / self._backend.hardware.memory_bandwidth)  # the copy into or out of it
         with (
-            self._device.lane("collectives", after=after) if self._device.hardware.is_cuda else nullcontext()
+            self._backend.stream("collectives", after=after)
+            if self._backend.hardware.is_cuda
+            else nullcontext()
         ):
-            marks.note("busy", self._group.seconds(size))
-            return self._device.signal()
+            tracer.note("busy", self._group.seconds(size))
+            return self._backend.record_event()
 
     def _request(self, unit: Unit) -> None:
         if unit not in self._held and unit not in self._arriving:
@@ -103,11 +105,11 @@ class StandIn:
             return
         self._request(unit)
         buffer, arrived = self._arriving.pop(unit)
-        self._device.wait(arrived)
+        self._backend.wait(arrived)
         if forward:
             self._last_gather = buffer
         self._held[unit] = [self._empty(self._padded(weight), "parameters") for weight in unit.weights]
-        self._copied = self._device.signal()
+        self._copied = self._backend.record_event()
 
     def _before_forward(self, unit: Unit, _: nn.Module, args: Any, kwargs: Any) -> Any:
         self._gather(unit, forward=unit not in self._in_backward)
@@ -120,7 +122,7 @@ class StandIn:
         )
 
     def _after_forward(self, unit: Unit, _: nn.Module, __: Any, output: Any) -> None:
-        if internals.in_backward():
+        if _torch.in_backward():
             return
         del self._held[unit]
         earlier = self._order[-1] if self._order else None
@@ -156,8 +158,8 @@ class StandIn:
         for weight in trained:
             self._wholes[weight].grad = None
         rows = self._empty(size // self._group.count, "gradients")
-        self._device.wait(self._scattered)
-        self._scattered = self._collective(size, self._device.signal())
+        self._backend.wait(self._scattered)
+        self._scattered = self._collective(size, self._backend.record_event())
         for weight, part in zip(trained, rows.split(list(map(size_of, trained))), strict=True):
             if weight.grad is None:
                 weight.grad = part.view(weight.dtype).view(weight.shape)

@@ -4,9 +4,9 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from leanstep import marks
-from leanstep.engine.device import size_of
-from leanstep.hardware import Hardware
+from leanstep.backends.backend import size_of
+from leanstep.core import tracer
+from leanstep.core.hardware import Hardware
 
 T = TypeVar("T")
 _CPU_BANDWIDTH = 1e9  # gloo, between processes of one machine
@@ -47,11 +47,11 @@ class Group:
         return _LATENCY + size * (self.count - 1) / self.count / bandwidth
 
     def add_up(self, tensor: Tensor) -> None:
-        marks.note("busy", 2 * self.seconds(size_of(tensor)))
+        tracer.note("busy", 2 * self.seconds(size_of(tensor)))
 
     def join_rows(self, whole: Tensor) -> None:
         """Each rank has filled its own rows. Afterwards all have all of them."""
-        marks.note("busy", self.seconds(size_of(whole)))
+        tracer.note("busy", self.seconds(size_of(whole)))
 
     def copy_from_main(self, tensor: Tensor) -> None:
-        marks.note("busy", self.seconds(size_of(tensor)))
+        tracer.note("busy", self.seconds(size_of(tensor)))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
 from leanstep.planner.budget import Limits, is_auto
 
 _UNSUPPORTED = {"DEEPSPEED", "MEGATRON_LM", "XLA"}
@@ -50,7 +50,7 @@ def _check(accelerator: Any) -> None:
     if accelerator.gradient_accumulation_steps != 1:
         raise UsageError(
             "The Accelerator has gradient_accumulation_steps, but each call of step() is one update. "
-            "Leave it at 1 and pass the whole batch, which is cut up as needed."
+            "Leave it at 1 and pass the whole batch, which is split up as needed."
         )
 
 

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep.backends.backend import size_of
 from leanstep.distributed.buckets import BucketedReplicas, TorchBuckets
 from leanstep.distributed.fsdp import FullySharded
-from leanstep.distributed.job import Job
+from leanstep.distributed.process_group import ProcessGroup
 from leanstep.distributed.replicas import Replicas
 from leanstep.distributed.shards import HOST, Shards, by_rows
 from leanstep.distributed.units import ShardedRanks, Unit
-from leanstep.engine.device import size_of
-from leanstep.engine.placement import move_model
-from leanstep.memory.phantoms import phantom_like
-from leanstep.workload import Workload
+from leanstep.runtime.placement import move_model
+from leanstep.runtime.workload import Workload
+from leanstep.tracing.fakes import fake_like
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class SharedWorkload(Workload):
 
 
 class JobLayout:
-    def __init__(self, workload: SharedWorkload, job: Job) -> None:
+    def __init__(self, workload: SharedWorkload, job: ProcessGroup) -> None:
         self.workload, self.job = workload, job
         self.shards = Shards(workload.optimizer, job)
         self._fsdp: FullySharded | None = None
@@ -46,7 +46,7 @@ class JobLayout:
         if sharded is None or self._fsdp is None or _names(self._fsdp.units) != _names(sharded.units):
             self.unwrap()
             self.shards.arrange(
-                list(sharded.sharded) if sharded else [], ranks.split_state, ranks.step.device
+                list(sharded.sharded) if sharded else [], ranks.split_state, ranks.step.backend
             )
             if sharded is not None:
                 self._wrap(sharded.units)
@@ -132,7 +132,7 @@ class JobLayout:
         self.drop_buckets()
         self._pretending = True
         try:
-            with self.replaced(lambda rows, shape: phantom_like(rows.new_empty(shape, device="meta"))):
+            with self.replaced(lambda rows, shape: fake_like(rows.new_empty(shape, device="meta"))):
                 yield
         finally:
             self._pretending = False

@@ -8,27 +8,27 @@ from typing import Any
 
 import torch
 
+from leanstep.analysis.splits import guess_axes
+from leanstep.backends.backend import Backend
+from leanstep.control.controller import logger
+from leanstep.core.errors import TraceError, UsageError
+from leanstep.core.plans import Plan
 from leanstep.distributed import state
 from leanstep.distributed.chooser import SharedChooser
-from leanstep.distributed.job import Job
 from leanstep.distributed.layout import JobLayout, SharedWorkload
+from leanstep.distributed.process_group import ProcessGroup
 from leanstep.distributed.runner import SharedRunner
 from leanstep.distributed.sharing import Sharer
 from leanstep.distributed.solo import Solo
-from leanstep.engine.cutting import Cut
-from leanstep.engine.device import Device
-from leanstep.engine.optimizers import OptimizerTraits
-from leanstep.engine.step import StepResult
-from leanstep.errors import TraceError, UsageError
-from leanstep.loop import randomness
+from leanstep.fit import randomness
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Options
 from leanstep.planner.predictor import Predictor
-from leanstep.planner.stage import Stage
-from leanstep.plans import Plan
-from leanstep.survey.cuts import guess_axes
-from leanstep.training.runner import logger
-from leanstep.workload import Workload
+from leanstep.runtime.optimizer_traits import OptimizerTraits
+from leanstep.runtime.splitting import Split
+from leanstep.runtime.step import StepResult
+from leanstep.runtime.workload import Workload
+from leanstep.tracing.context import TracingContext
 
 
 class Member(Solo):
@@ -37,20 +37,20 @@ class Member(Solo):
     def __init__(
         self,
         workload: Workload,
-        device: Device,
+        backend: Backend,
         limits: Limits,
         options: Options,
         given: Plan | None,
         verifies: bool,
     ) -> None:
-        if device.is_real_cuda:
-            torch.cuda.set_device(device.where)
-        self.job = Job(device.hardware, device.where)
+        if backend.is_accelerator:
+            torch.cuda.set_device(backend.device)
+        self.job = ProcessGroup(backend.hardware, backend.device)
         self.layout = JobLayout(SharedWorkload(**vars(workload)), self.job)
         options = replace(options, ranks=self.job.count)
-        self.runner = SharedRunner(SharedChooser(self.layout, device, limits, options, given, verifies))
+        self.runner = SharedRunner(SharedChooser(self.layout, backend, limits, options, given, verifies))
         self.is_main = self.job.rank == 0
-        self._sharer = Sharer(self.job, self._find_cut)
+        self._sharer = Sharer(self.job, self._find_split)
         self._borrowed: Any = None  # the latest share, if it stands in for rows that this rank did not get
         self._inside_whole = False
         self._start_alike(workload, given)
@@ -90,17 +90,17 @@ class Member(Solo):
         self._borrowed = share if idle else None
         return share
 
-    def _find_cut(self, batch: Any) -> Cut | None:
+    def _find_split(self, batch: Any) -> Split | None:
         workload, chooser = replace(self.layout.workload, batch=batch), self.runner.chooser
         if workload.split_batch is not None:
-            return Cut({}, splitter=workload.split_batch)
+            return Split({}, splitter=workload.split_batch)
         self.runner.forget_placement()
         with self.layout.as_whole(), suppress(TraceError):
-            stage, traits = Stage(chooser.device.hardware), OptimizerTraits("")
-            found = Predictor(workload, stage, traits, chooser.options.base, can_probe=True).survey.cut
-            if cut := found if isinstance(found, Cut) else found.guess:
-                return cut
-        return next(map(Cut, guess_axes(batch, single_row=True)), None)
+            context, traits = TracingContext(chooser.backend.hardware), OptimizerTraits("")
+            found = Predictor(workload, context, traits, chooser.options.base, can_probe=True).analysis.split
+            if split := found if isinstance(found, Split) else found.guess:
+                return split
+        return next(map(Split, guess_axes(batch, single_row=True)), None)
 
     @property
     def is_idle(self) -> bool:

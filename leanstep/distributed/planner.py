@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from leanstep.distributed.step import cut_between_ranks
-from leanstep.engine.cutting import Cut
-from leanstep.engine.denominators import Count
-from leanstep.engine.device import size_of
+from leanstep.backends.backend import size_of
+from leanstep.core.figures import Finding
+from leanstep.core.plans import Plan
+from leanstep.distributed.step import split_between_ranks
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.predictor import NEVER
-from leanstep.planner.search import Ladder, Search
-from leanstep.plans import Plan
-from leanstep.report import Finding, Report
+from leanstep.planner.search import Candidates, Search
+from leanstep.reporting.report import Report
+from leanstep.runtime.normalisers import Count
+from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined
 from leanstep.strategies.ddp import DDP
 from leanstep.strategies.fsdp import FSDP
@@ -27,8 +28,8 @@ class SharedPlanner(Planner):
     counts_cards = True  # a running job cannot change their number, and need not wait for the answer
     coupling = ""  # why real data showed that rows cannot be weighted
 
-    def _offer(self, name: str) -> list[Ladder] | Declined:
-        if name in ACROSS_RANKS and self.predictor.stage.source != "predicted":
+    def _offer(self, name: str) -> list[Candidates] | Declined:
+        if name in ACROSS_RANKS and self.predictor.context.source != "predicted":
             return Declined("Its memory can be predicted only for a step that runs without data.")
         return super()._offer(name)
 
@@ -61,8 +62,8 @@ class SharedPlanner(Planner):
             if not judge.fits(plan):
                 return search(start, limits, declined)
             # But it may spare micro-batches, each of which gathers every weight again.
-            cut = "gradient_accumulation" in plan
-            return min(plan, search(start, roomy, declined), key=merit) if cut else plan
+            split = "gradient_accumulation" in plan
+            return min(plan, search(start, roomy, declined), key=merit) if split else plan
 
         if FSDP.name in base:
             return with_shards(base)
@@ -80,8 +81,10 @@ class SharedPlanner(Planner):
 
     def _replica_bytes(self) -> int:
         """What no strategy takes from a rank that has the whole model. It only spares a hopeless search."""
-        seen = self.predictor.survey.seen
-        gradients = [p for p in seen.gradient_order if p not in seen.sparse_gradients and self.options.train]
+        profile = self.predictor.analysis.profile
+        gradients = [
+            p for p in profile.gradient_order if p not in profile.sparse_gradients and self.options.train
+        ]
         return sum(map(size_of, [*self.predictor.workload.parameters(), *gradients]))
 
     def annotate(self, report: Report, decision: Decision) -> None:
@@ -101,16 +104,16 @@ class SharedPlanner(Planner):
 
     def caveats(self) -> list[str]:
         """Why the result may not be that of one process on the joined batch."""
-        found = self.predictor.survey.fact(cut_between_ranks)
-        if isinstance(found, Cut) and not self.coupling:
+        found = self.predictor.analysis.fact(split_between_ranks)
+        if isinstance(found, Split) and not self.coupling:
             if len(found.divisors) == 1 or not any(isinstance(d, Count) for d in found.divisors):
                 return []
             return [
                 "The loss has terms that divide by different counts. The result equals one process on the "
                 "joined batch only while those counts are in the same proportion on every rank."
             ]
-        weighted = not isinstance(found, Cut) and found.guess is not None
-        reason = self.coupling if isinstance(found, Cut) else found.reason
+        weighted = not isinstance(found, Split) and found.guess is not None
+        reason = self.coupling if isinstance(found, Split) else found.reason
         result = "Each rank's loss is weighted by its count" if weighted else "The result is plain DDP's"
         return [
             f"{result}, and may differ from one process on the joined batch: {reason}. "
@@ -119,7 +122,7 @@ class SharedPlanner(Planner):
 
     def _fewest_ranks(self, decision: Decision) -> Finding | None:
         """Traces the leanest plan that keeps everything on the cards, for other numbers of them."""
-        survey, room = self.predictor.survey, decision.limits.room
+        analysis, room = self.predictor.analysis, decision.limits.room
         plan = self.options.base
         for name in (
             "lean_update",
@@ -135,12 +138,12 @@ class SharedPlanner(Planner):
         if FSDP.name not in plan:
             return None
         peaks: dict[int, int] = {}
-        state = sum(map(size_of, survey.seen.gradient_order)) * survey.traits.state_copies
+        state = sum(map(size_of, analysis.profile.gradient_order)) * analysis.traits.state_copies
         shared = self._replica_bytes() + state
         low, high, count = 0, None, self.options.ranks
         try:
             while high is None or high - low > 1:
-                survey.ranks = count
+                analysis.ranks = count
                 outcome = self.predictor.variant(plan if count > 1 else plan.using(FSDP.name, None))
                 peaks[count] = outcome.peak
                 low, high = (low, count) if self.fits(outcome, room) else (count, high)
@@ -148,7 +151,7 @@ class SharedPlanner(Planner):
                     break
                 count = _next_count(peaks, shared, room, low, high)
         finally:
-            survey.ranks = self.options.ranks
+            analysis.ranks = self.options.ranks
         if high is not None:
             return Finding(
                 "cards_needed",

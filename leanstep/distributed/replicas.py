@@ -6,13 +6,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from leanstep import marks
+from leanstep import _torch
+from leanstep.backends.backend import size_of
+from leanstep.core import tracer
 from leanstep.distributed.group import Group
 from leanstep.distributed.shards import Shards
-from leanstep.engine import internals
-from leanstep.engine.device import size_of
-from leanstep.engine.ranks import Ranks
-from leanstep.engine.step import Step
+from leanstep.runtime.ranks import Ranks
+from leanstep.runtime.step import Step
 
 T = TypeVar("T")
 _NONE, _DENSE, _SPARSE = range(3)
@@ -29,7 +29,7 @@ class Layout(Protocol):
 class Replicas(Ranks):
     """Until a job connects it, it is simulated, or runs on its own to be verified."""
 
-    reduces_each_piece = False
+    reduces_each_micro_batch = False
 
     def __init__(self, step: Step, group: Group) -> None:
         self.step, self.group, self.count = step, group, group.count
@@ -40,8 +40,8 @@ class Replicas(Ranks):
     def arrange(self) -> None:
         if self.layout is not None:
             self.layout.arrange(self)
-        elif marks.simulated():
-            Shards(self.step.workload.optimizer, self.group).arrange([], self.split_state, self.step.device)
+        elif tracer.simulated():
+            Shards(self.step.workload.optimizer, self.group).arrange([], self.split_state, self.step.backend)
 
     def around(self, forward: Callable[[], T]) -> T:
         return forward()
@@ -67,7 +67,7 @@ class Replicas(Ranks):
         for parameter, found in zip(parameters, zip(*everyone, strict=True), strict=True):
             if _DENSE in found:
                 if _kind(parameter) != _DENSE:
-                    zeros = marks.label(torch.zeros_like(parameter), "gradients")
+                    zeros = tracer.label(torch.zeros_like(parameter), "gradients")
                     parameter.grad = zeros if parameter.grad is None else zeros.add_(parameter.grad)
                 dense.append(_in_memory_order(parameter))
             elif _SPARSE in found:  # where no rank has one it stays None, and the optimizer skips it
@@ -76,12 +76,12 @@ class Replicas(Ranks):
         room = self.step.update.slice_bytes // 2
         sums, copies = list(_packs(dense, room)), list(_packs(buffers, room))
         largest = max((sum(map(size_of, pack)) for pack in sums + copies if len(pack) > 1), default=0)
-        bucket = marks.label(torch.empty(largest, dtype=torch.uint8, device=loss.device), "workspaces")
+        bucket = tracer.label(torch.empty(largest, dtype=torch.uint8, device=loss.device), "workspaces")
         group.meet("the gradients' sum")  # all that needs memory has it by now
         for packs, collective in ((sums, group.add_up), (copies, group.copy_from_main)):
             for pack in packs:
                 _through(bucket, pack, collective)
-        for parameter in [] if marks.simulated() else sparse:
+        for parameter in [] if tracer.simulated() else sparse:
             own = None if parameter.grad is None else parameter.grad.cpu()  # NCCL has no sparse sum
             first, *rest = (part for part in group.gather("a sparse gradient", own) if part is not None)
             parameter.grad = sum(rest, first).to(parameter.device)
@@ -104,7 +104,7 @@ def _in_memory_order(parameter: Tensor) -> Tensor:
 
 def _packs(tensors: Sequence[Tensor], room: int) -> Iterator[list[Tensor]]:
     """Small tensors travel together, and large ones alone."""
-    for kind in internals.by_kind([t for t in tensors if t.layout == torch.strided and t.numel()]):
+    for kind in _torch.by_kind([t for t in tensors if t.layout == torch.strided and t.numel()]):
         pack: list[Tensor] = []
         for tensor in kind:
             if size_of(tensor) > room // 2 or not tensor.is_contiguous():
@@ -124,6 +124,6 @@ def _through(bucket: Tensor, pack: list[Tensor], collective: Callable[[Tensor], 
         return
     flat = bucket[: sum(map(size_of, pack))].view(pack[0].dtype)
     parts, originals = flat.split([t.numel() for t in pack]), [t.view(-1) for t in pack]
-    internals.copy_all(parts, originals)
+    _torch.copy_all(parts, originals)
     collective(flat)
-    internals.copy_all(originals, parts)
+    _torch.copy_all(originals, parts)

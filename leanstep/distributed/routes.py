@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep import trees
-from leanstep.distributed.job import Job
-from leanstep.planner.stage import outline, resized
-from leanstep.training.routes import Route, Routes, Shape
+from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape
+from leanstep.core import trees
+from leanstep.distributed.process_group import ProcessGroup
+from leanstep.tracing.context import outline, resized
 
 
-class SharedRoutes(Routes):
-    def __init__(self, job: Job) -> None:
+class SharedRoutes(PlanCache):
+    def __init__(self, job: ProcessGroup) -> None:
         super().__init__()
         self._job = job
         self._alike = True  # the ranks' batches have the same tensors, if not the same sizes
         self.shape = Shape(None, ())
 
-    def find(self, shape: Shape) -> Route | None:
+    def find(self, shape: Shape) -> CachedPlan | None:
         """The same route on every rank, or none on any."""
         job = self._job
         topic = "a training step" if shape.kind[0][0] else "an evaluation step"

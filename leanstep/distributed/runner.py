@@ -5,19 +5,20 @@ from typing import Any
 
 import torch
 
+from leanstep.control.controller import Failure, Runner, logger
+from leanstep.control.plan_cache import CachedPlan, Shape
+from leanstep.control.record import Record
+from leanstep.core.errors import UpdateInterruptedError
+from leanstep.core.faults import PlanViolation
 from leanstep.distributed.chooser import SharedChooser
 from leanstep.distributed.planner import SharedPlanner
 from leanstep.distributed.routes import SharedRoutes
 from leanstep.distributed.step import SharedStep
-from leanstep.engine.attempt import Attempts
-from leanstep.engine.faults import PlanViolation
-from leanstep.engine.step import StepResult
-from leanstep.errors import DoesNotFitError, UpdateInterruptedError
 from leanstep.planner.planner import Decision, Planner
+from leanstep.reporting.report import DoesNotFitError
+from leanstep.runtime.attempt import Attempts
+from leanstep.runtime.step import StepResult
 from leanstep.strategies.accumulation import GradientAccumulation
-from leanstep.training.record import Record
-from leanstep.training.routes import Route, Shape
-from leanstep.training.runner import Failure, Runner, logger
 
 
 class SharedRunner(Runner):
@@ -35,7 +36,7 @@ class SharedRunner(Runner):
         self.layout.follow_user()
         return super()._context(train)
 
-    def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> Route:
+    def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> CachedPlan:
         chooser, floor = self.chooser, self.chooser.floor
         self.layout.drop_buckets()
         chooser.agree_on_limits(batch)
@@ -61,14 +62,14 @@ class SharedRunner(Runner):
                 logger.warning("leanstep: %s", caveat)
         step.ranks.group, step.ranks.layout = self.job, self.layout
         if not self.chooser.weighs_ranks and GradientAccumulation.name not in decision.plan:
-            step.cut = None
+            step.split = None
         return attempts
 
     def _refusal(self, record: Record, cause: str = "") -> DoesNotFitError:
         with self.layout.as_whole():
             return super()._refusal(record, cause)
 
-    def _attempt(self, route: Route, batch: Any, train: bool) -> StepResult | Failure:
+    def _attempt(self, route: CachedPlan, batch: Any, train: bool) -> StepResult | Failure:
         job, step = self.job, route.attempts.step
         if any(job.gather("a step", self._arranged is None)):  # one rank alone may have made a report
             self._arranged = None
@@ -99,8 +100,8 @@ class SharedRunner(Runner):
         with self.layout.unwrapped():
             pass
 
-    def _check_prediction(self, route: Route, peak: int) -> None:
-        if not self.device.is_real_cuda:  # the profiler sees only what a step allocates
+    def _check_prediction(self, route: CachedPlan, peak: int) -> None:
+        if not self.backend.is_accelerator:  # the profiler sees only what a step allocates
             peak += self._resident_buckets
             measured = route.record.measured
             measured[-1] = replace(measured[-1], peak_allocated_bytes=peak, peak_reserved_bytes=peak)

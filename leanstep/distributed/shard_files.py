@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.device_mesh import DeviceMesh
 
+from leanstep.core.errors import StateError
 from leanstep.distributed.fsdp import as_dtensor
-from leanstep.distributed.job import Job
-from leanstep.errors import StateError
+from leanstep.distributed.process_group import ProcessGroup
 from leanstep.units import MIB
 
 Parts = Mapping[
@@ -23,7 +23,7 @@ Parts = Mapping[
 ]  # this rank's rows and the whole shape, or a whole tensor
 
 
-def write(folder: Path, parts: Parts, job: Job) -> dict[str, int]:
+def write(folder: Path, parts: Parts, job: ProcessGroup) -> dict[str, int]:
     """Every rank calls this at once. Returns each file's checksum."""
     tensors = _distributed(parts, job)
     job.meet("writing the shards")
@@ -38,7 +38,7 @@ def write(folder: Path, parts: Parts, job: Job) -> dict[str, int]:
     return {name: value for sums in job.gather("writing the shards", own) for name, value in sums.items()}
 
 
-def read(folder: Path, checksums: Mapping[str, int], parts: Parts, job: Job | None) -> None:
+def read(folder: Path, checksums: Mapping[str, int], parts: Parts, job: ProcessGroup | None) -> None:
     """Fills in `parts`, which are on the host."""
     for name in sorted(checksums)[slice(job.rank, None, job.count) if job else slice(None)]:
         if not (folder / name).is_file() or _checksum(folder / name) != checksums[name]:
@@ -56,7 +56,7 @@ def read(folder: Path, checksums: Mapping[str, int], parts: Parts, job: Job | No
         dcp.load(_distributed(parts, job), checkpoint_id=folder, no_dist=True)
 
 
-def _distributed(parts: Parts, job: Job | None) -> dict[str, Any]:
+def _distributed(parts: Parts, job: ProcessGroup | None) -> dict[str, Any]:
     mesh = None if job is None else DeviceMesh.from_group(job.host_group, "cpu")
     return {
         name: tensor if mesh is None or shape is None else as_dtensor(tensor.cpu(), shape, mesh)

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from leanstep import marks
+from leanstep.backends.backend import Backend
+from leanstep.core import tracer
+from leanstep.core.trace import Category
 from leanstep.distributed.group import Group
-from leanstep.engine.device import Device
-from leanstep.engine.update import Updater
-from leanstep.trace import Category
+from leanstep.runtime.update import Updater
 
 HOST = torch.device("cpu")
 
@@ -33,7 +33,7 @@ class Shards:
         self.weights: dict[Tensor, torch.Size] = {}
         self.states: dict[Tensor, torch.Size] = {}
 
-    def arrange(self, weights: Sequence[Tensor], states: Sequence[Tensor], device: Device) -> None:
+    def arrange(self, weights: Sequence[Tensor], states: Sequence[Tensor], backend: Backend) -> None:
         """Shard these and no others. A sharded weight has sharded state."""
         wanted = dict.fromkeys([*weights, *states])
         self.make_whole(self.weights.keys() - set(weights), self.states.keys() - wanted.keys())
@@ -48,13 +48,13 @@ class Shards:
                 parameter.grad, parameter.data = None, own
                 self.weights[parameter] = shape
         for parameter in weights:
-            parameter.data = parameter.data.to(device.where)
+            parameter.data = parameter.data.to(backend.device)
 
     def _keep_rows(self, whole: Tensor, category: Category) -> Tensor:
         own = self.group.own_rows(whole).clone(memory_format=torch.contiguous_format)
-        if marks.simulated():
-            marks.note("absent", whole)  # the whole stays on the host until it has been sharded
-        return marks.label(own, category)
+        if tracer.simulated():
+            tracer.note("absent", whole)  # the whole stays on the host until it has been sharded
+        return tracer.label(own, category)
 
     def make_whole(self, weights: set[Tensor] | None = None, states: set[Tensor] | None = None) -> None:
         """Gather onto the host, one tensor at a time. Every rank must call this."""

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from leanstep import trees
-from leanstep.distributed.job import Job
-from leanstep.engine.cutting import Cut
-from leanstep.errors import UsageError
-from leanstep.snapshot import RandomState, global_generators
+from leanstep.core import trees
+from leanstep.core.errors import UsageError
+from leanstep.distributed.process_group import ProcessGroup
+from leanstep.runtime.attributes import RandomState, global_generators
+from leanstep.runtime.splitting import Split
 
 logger = logging.getLogger("leanstep")
 _SAMPLED_ELEMENTS = 512
@@ -21,10 +21,10 @@ _MOST_LOADERS = 4  # that are remembered, and so kept alive
 
 
 class Sharer:
-    def __init__(self, job: Job, find_cut: Callable[[Any], Cut | None]) -> None:
-        self._job, self._find_cut = job, find_cut
+    def __init__(self, job: ProcessGroup, find_split: Callable[[Any], Split | None]) -> None:
+        self._job, self._find_split = job, find_split
         self._loaders: dict[int, tuple[Any, bool]] = {}  # with whether all ranks read the same batches
-        self._cuts: dict[Any, Cut] = {}
+        self._splits: dict[Any, Split] = {}
 
     def share(self, batch: Any, loader: Any) -> tuple[Any, bool]:
         """This rank's rows, and whether it is idle: it then gets a row that will not count."""
@@ -40,11 +40,11 @@ class Sharer:
                 len(set(job.gather("reading a batch", _fingerprint(batch)))) > 1
             ):  # shuffled or augmented apart
                 batch = job.gather("reading a batch", _compact(batch) if job.rank == 0 else None)[0]
-            cut = self._cut(batch)
-            parts = cut.split(batch, job.count)
+            split = self._split(batch)
+            parts = split.parts(batch, job.count)
             if len(parts) > job.count:
-                raise UsageError(f"split_batch gave {len(parts)} pieces when asked for {job.count}.")
-            return cut.piece(batch, parts[min(job.rank, len(parts) - 1)]), job.rank >= len(parts)
+                raise UsageError(f"split_batch gave {len(parts)} micro-batches when asked for {job.count}.")
+            return split.micro_batch(batch, parts[min(job.rank, len(parts) - 1)]), job.rank >= len(parts)
 
     def _is_common(self, loader: Any, batch: Any) -> bool:
         samplers = [
@@ -61,19 +61,19 @@ class Sharer:
             )
         return common
 
-    def _cut(self, batch: Any) -> Cut:
+    def _split(self, batch: Any) -> Split:
         kind = tuple((p, leaf.dim()) for p, leaf in trees.leaves(batch).items() if isinstance(leaf, Tensor))
-        if kind not in self._cuts:
-            cut = self._find_cut(batch)
-            if cut is None:
+        if kind not in self._splits:
+            split = self._find_split(batch)
+            if split is None:
                 raise UsageError(
                     "The batch has no rows that could be shared between the ranks. Pass split_batch, or "
                     "give each rank its own batches, as a DistributedSampler does."
                 )
-            if cut.splitter is None and cut.rows(batch) == 1:
-                return cut  # one row does not show which axis the rows are on
-            self._cuts[kind] = cut
-        return self._cuts[kind]
+            if split.splitter is None and split.rows(batch) == 1:
+                return split  # one row does not show which axis the rows are on
+            self._splits[kind] = split
+        return self._splits[kind]
 
 
 def _is_prepared(loader: Any) -> bool:

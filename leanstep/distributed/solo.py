@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from leanstep.control.controller import Runner
 from leanstep.distributed import state
-from leanstep.engine.step import StepResult
-from leanstep.training.runner import Runner
+from leanstep.runtime.step import StepResult
 
 
 class Solo:

@@ -15,18 +15,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from leanstep.core.errors import RankError, StateError
 from leanstep.distributed.shards import HOST, by_rows
-from leanstep.errors import RankError, StateError
-from leanstep.loop import state
-from leanstep.loop.packing import unpack
-from leanstep.loop.store import TRAINING, read_state
+from leanstep.fit import state
+from leanstep.fit.packing import unpack
+from leanstep.fit.store import TRAINING, read_state
 
 if TYPE_CHECKING:
-    from leanstep.distributed.job import Job
+    pass
+
+if TYPE_CHECKING:
     from leanstep.distributed.layout import JobLayout
+    from leanstep.distributed.process_group import ProcessGroup
 
 _FOLDER = re.compile(r"leanstep-shards-[0-9a-f]{12}")
-Stateful = Mapping[str, Any]  # the keywords that `leanstep.loop.state` takes
+Stateful = Mapping[str, Any]  # the keywords that `leanstep.fit.state` takes
 
 
 def save(directory: Path, stateful: Stateful, extra: Mapping[str, Any], layout: "JobLayout | None") -> None:
@@ -106,7 +109,9 @@ def load(directory: Path, stateful: Stateful, layout: "JobLayout | None") -> dic
     return extra
 
 
-def _read_shards(directory: Path, parameters: Mapping[str, Tensor], job: "Job | None") -> dict[str, Tensor]:
+def _read_shards(
+    directory: Path, parameters: Mapping[str, Tensor], job: "ProcessGroup | None"
+) -> dict[str, Tensor]:
     if not _folders(directory):
         return {}
     with read_state(directory) as files:
@@ -143,7 +148,7 @@ def _emptied(parameters: list[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def _together(job: "Job", topic: str) -> Iterator[None]:
+def _together(job: "ProcessGroup", topic: str) -> Iterator[None]:
     """One rank's StateError is every rank's, so that all can catch it and go on."""
     try:
         with job.together(topic):

@@ -8,12 +8,12 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from leanstep import marks
+from leanstep import _torch
+from leanstep.core import tracer
+from leanstep.core.faults import PlanViolation
 from leanstep.distributed.group import Group
 from leanstep.distributed.replicas import Replicas
-from leanstep.engine import internals
-from leanstep.engine.faults import PlanViolation
-from leanstep.engine.step import Step
+from leanstep.runtime.step import Step
 
 T = TypeVar("T")
 FSDP = "fsdp"
@@ -32,7 +32,7 @@ class Unit:
 class Gatherer(Protocol):
     """FSDP2, or its stand-in in a simulation."""
 
-    def piece(self) -> AbstractContextManager[None]: ...
+    def micro_batch(self) -> AbstractContextManager[None]: ...
 
     def around(self, forward: Callable[[], T]) -> T: ...
 
@@ -47,7 +47,7 @@ class Gatherer(Protocol):
 def homes_of(model: nn.Module, weights: Sequence[Tensor]) -> dict[Tensor, list[Home]]:
     homes: dict[Tensor, list[Home]] = {weight: [] for weight in weights}
     for module in model.modules():
-        table = internals.own_parameters(module)
+        table = _torch.own_parameters(module)
         for name, parameter in table.items():
             if parameter in homes:
                 homes[parameter].append((table, name))
@@ -62,7 +62,7 @@ def install(homes: dict[Tensor, list[Home]], replacement: Callable[[Tensor], Ten
 
 
 class ShardedRanks(Replicas):
-    reduces_each_piece = True  # or every rank would keep whole gradients
+    reduces_each_micro_batch = True  # or every rank would keep whole gradients
 
     def __init__(
         self, step: Step, group: Group, units: Sequence[Unit], stand_in: Callable[["ShardedRanks"], Gatherer]
@@ -77,7 +77,7 @@ class ShardedRanks(Replicas):
         if self.layout is not None:
             self.layout.arrange(self)
         else:
-            self.gatherer = self._stand_in(self) if marks.simulated() else None
+            self.gatherer = self._stand_in(self) if tracer.simulated() else None
 
     def in_use(self, weights: set[Tensor]) -> set[Tensor]:
         if self.gatherer is None:
@@ -85,8 +85,8 @@ class ShardedRanks(Replicas):
         root = weights.intersection(self.units[0].weights)
         return weights.difference(self.sharded) | set(map(self.gatherer.gathered, root))
 
-    def piece(self, *, last: bool) -> AbstractContextManager[None]:
-        return nullcontext() if self.gatherer is None else self.gatherer.piece()
+    def micro_batch(self, *, last: bool) -> AbstractContextManager[None]:
+        return nullcontext() if self.gatherer is None else self.gatherer.micro_batch()
 
     def around(self, forward: Callable[[], T]) -> T:
         return forward() if self.gatherer is None else self.gatherer.around(forward)
@@ -99,7 +99,7 @@ class ShardedRanks(Replicas):
         if self.gatherer is None:
             super().backward(loss, weight, last=last)
             return
-        # A piece that counts for nothing must still take part in the collectives.
+        # A micro-batch that counts for nothing must still take part in the collectives.
         whole = [] if weight else [p for p in self.step.parameters if p not in self.sharded]
         with _gradients_kept(whole), self._rows_guarded():
             self.gatherer.backward(loss * weight, counts=bool(weight))
@@ -127,7 +127,7 @@ class ShardedRanks(Replicas):
         def squared(sharded: bool) -> Tensor:
             parts = [g for p, g in gradients.items() if (p in self.sharded) == sharded and g.numel()]
             norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in parts])
-            return norm.to(self.step.device.where, torch.float64).square()
+            return norm.to(self.step.backend.device, torch.float64).square()
 
         rows, whole = squared(True), squared(False)
         self.group.meet("the gradients' norm")

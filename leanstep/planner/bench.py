@@ -7,14 +7,14 @@ from pathlib import Path
 
 import torch
 
-from leanstep.engine.faults import is_out_of_memory
-from leanstep.hardware import Hardware
-from leanstep.host import available_host_bytes
+from leanstep.backends.host import available_host_bytes
+from leanstep.core.faults import is_out_of_memory
+from leanstep.core.figures import BenchRow, Footprint
+from leanstep.core.hardware import Hardware
+from leanstep.core.plans import Plan
 from leanstep.planner.measure import measure
-from leanstep.plans import Plan
-from leanstep.report import BenchRow, Footprint
+from leanstep.runtime.workload import Workload
 from leanstep.units import format_size
-from leanstep.workload import Workload
 
 
 def measure_row(

@@ -4,29 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import torch
-
-from leanstep.engine.device import Device
-from leanstep.engine.faults import is_out_of_memory
-from leanstep.engine.optimizers import optimizer_traits
-from leanstep.errors import TraceError, UsageError
-from leanstep.hardware import Hardware
-from leanstep.memory.allocator import ROOMY, replay, runs_under, smallest_cap
-from leanstep.memory.footprint import safety_margin
-from leanstep.memory.phantoms import is_phantom
+from leanstep.backends.backend import Backend
+from leanstep.core.errors import TraceError, UsageError
+from leanstep.core.faults import is_out_of_memory
+from leanstep.core.plans import Plan
+from leanstep.core.trace import Trace
 from leanstep.planner.budget import Limits
 from leanstep.planner.predictor import Outcome, Predictor, first_sentence
-from leanstep.planner.search import EFFORT, Ladder, Search
-from leanstep.planner.stage import RealStage, Stage
-from leanstep.plans import Plan
-from leanstep.report import Report
+from leanstep.planner.search import EFFORT, Candidates, Search
+from leanstep.reporting.report import Report
+from leanstep.runtime.optimizer_traits import optimizer_traits
+from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
 from leanstep.strategies.expandable_segments import ExpandableSegments
 from leanstep.strategies.mixed_precision import DTYPES, MixedPrecision
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 from leanstep.strategies.update_in_backward import UpdateInBackward
-from leanstep.trace import Trace
-from leanstep.workload import Workload
+from leanstep.tracing.allocator import ROOMY, replay, runs_under, smallest_cap
+from leanstep.tracing.context import MeasuringContext, TracingContext
+from leanstep.tracing.fakes import is_fake
+from leanstep.tracing.footprint import safety_margin
 
 _PRECISION, _EXPANDABLE = MixedPrecision.name, ExpandableSegments.name
 _COMPILE = "compile"
@@ -75,20 +72,14 @@ class Decision:
 
 
 class Planner:
-    def __init__(
-        self,
-        workload: Workload,
-        hardware: Hardware,
-        options: Options,
-        device: Device | None = None,
-    ) -> None:
-        """`device` is where the step can be measured, should it need real values."""
+    def __init__(self, workload: Workload, backend: Backend, options: Options) -> None:
+        hardware = backend.hardware
         self.hardware, self.options = hardware, options
         self.assumptions: list[str] = []
         self._effort = EFFORT
-        self._offers: dict[str, list[Ladder] | Declined] = {}
-        self._traits = optimizer_traits(workload.optimizer, device.where if device else torch.device("cpu"))
-        self.predictor = self._predictor(workload, Stage(hardware))
+        self._offers: dict[str, list[Candidates] | Declined] = {}
+        self._traits = optimizer_traits(workload.optimizer, backend.device)
+        self.predictor = self._predictor(workload, TracingContext(hardware))
         try:
             self.baseline: Trace | None = self.predictor.trace(
                 options.base, textbook=True, attribute=options.explains
@@ -101,15 +92,15 @@ class Planner:
             raise
         except Exception as error:
             self._explain_refusal(workload, error)
-            if device is None or any(map(is_phantom, workload.parameters())):
+            if not hardware.present or any(map(is_fake, workload.parameters())):
                 raise
-            self._measure_instead(workload, device, error)
+            self._measure_instead(workload, backend, error)
 
-    def _predictor(self, workload: Workload, stage: Stage) -> Predictor:
+    def _predictor(self, workload: Workload, context: TracingContext) -> Predictor:
         options = self.options
         return Predictor(
             workload,
-            stage,
+            context,
             self._traits,
             options.base,
             train=options.train,
@@ -132,11 +123,11 @@ class Planner:
             "Use mixed_precision='no' or 'auto', or run that operator outside autocast."
         ) from error
 
-    def _measure_instead(self, workload: Workload, device: Device, cause: Exception) -> None:
+    def _measure_instead(self, workload: Workload, backend: Backend, cause: Exception) -> None:
         self.assumptions.append(
             f"The step needs data, so real steps were measured and undone: {first_sentence(cause)}"
         )
-        self.predictor = self._predictor(workload, RealStage(device))
+        self.predictor = self._predictor(workload, MeasuringContext(backend))
         try:
             self.baseline = self.predictor.trace(self.options.base, textbook=True)
         except Exception as error:
@@ -146,32 +137,32 @@ class Planner:
             self.assumptions.append("The plain loop ran out of memory, so its figures are those of the plan.")
 
     @cached_property
-    def stranger_bytes(self) -> int:
+    def external_bytes(self) -> int:
         """Of tensors that the loss reaches and the trace counts, such as a teacher model."""
-        modules, _ = self.predictor.workload.surroundings()
+        modules, _ = self.predictor.workload.reachable()
         own = set(self.predictor.workload.model.modules())
         tensors = {t for _, m in modules if m not in own for t in (*m.parameters(False), *m.buffers(False))}
         return sum(tensor.nbytes for tensor in tensors if tensor.is_cuda)
 
-    def offer(self, name: str) -> list[Ladder] | Declined:
+    def offer(self, name: str) -> list[Candidates] | Declined:
         """The strategy's settings, or why it has none."""
         if name not in self._offers:
             self._offers[name] = self._offer(name)
         return self._offers[name]
 
-    def _offer(self, name: str) -> list[Ladder] | Declined:
+    def _offer(self, name: str) -> list[Candidates] | Declined:
         if name == _PRECISION and self.options.mixed_precision != "auto":
             asked = self.options.base.strategies.get(name)
             return [[asked]] if asked else Declined("mixed_precision is 'no'.")
         try:
-            ladders = STRATEGIES[name].ladders(self.predictor.survey)
+            candidates = STRATEGIES[name].candidates(self.predictor.analysis)
         except Declined as declined:
             return Declined(declined.reason, declined.status)  # without the frames behind it
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             return Declined("Looking for its settings ran out of memory.")
-        return [[strategy.settings() for strategy in ladder] for ladder in ladders]
+        return [[strategy.settings() for strategy in family] for family in candidates]
 
     def decide(self, limits: Limits, barred: Mapping[str, str], floor: Plan | None = None) -> Decision:
         """`floor` holds the placements that other batch shapes have made already."""
@@ -195,19 +186,19 @@ class Planner:
 
     def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
         def search(names: list[str]) -> tuple[Plan, bool]:
-            ladders: dict[str, list[Ladder]] = {}
+            candidates: dict[str, list[Candidates]] = {}
             for name in names:
                 offer = declined.get(name) or self.offer(name)
                 if isinstance(offer, Declined):
                     declined[name] = offer
                 elif name not in base:
-                    ladders[name] = offer
+                    candidates[name] = offer
                 elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
-                    ladders[name] = [offer[0][offer[0].index(base.strategies[name]) :]]
+                    candidates[name] = [offer[0][offer[0].index(base.strategies[name]) :]]
             limit = limits.room - safety_margin(self.baseline or Trace(), self.hardware, limits.room)
             engine = Search(
                 self.predictor,
-                ladders,
+                candidates,
                 base,
                 lambda o: self.fits(o, limits.room),
                 limit,
@@ -218,7 +209,7 @@ class Planner:
             for name in names:
                 is_barred = name in declined and declined[name] is not self._offers.get(name)
                 if STRATEGIES[name].role == "dial" and name not in base and not is_barred:
-                    plan = engine.run_with_reserves(plan, name)
+                    plan = engine.run_with_fallbacks(plan, name)
             return plan, engine.fits(plan)
 
         searched = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]
@@ -226,7 +217,7 @@ class Planner:
             searched = [name for name in searched if STRATEGIES[name].helps_evaluation]
         if not self.hardware.is_cuda and self.fits(self.predictor.outcome(base), limits.room):
             return base
-        # The free strategies need little of the survey, and are often enough.
+        # The free strategies need little of the analysis, and are often enough.
         plan, fits = search([name for name in searched if STRATEGIES[name].role == "free"])
         if fits:
             return plan

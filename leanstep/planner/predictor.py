@@ -7,25 +7,26 @@ from typing import Any
 
 from torch import Tensor
 
-from leanstep.engine import internals
-from leanstep.engine.attempt import Attempts
-from leanstep.engine.faults import PlanViolation, is_out_of_memory
-from leanstep.engine.optimizers import OptimizerTraits, State
-from leanstep.engine.placement import arrange
-from leanstep.engine.step import Step
-from leanstep.errors import TraceTooLongError
-from leanstep.memory.footprint import peak_bytes
-from leanstep.planner.imprint import recording
-from leanstep.planner.stage import Stage
-from leanstep.planner.timing import step_seconds
-from leanstep.plans import Plan
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.analysis.world import DryRun
+from leanstep.core.errors import TraceTooLongError
+from leanstep.core.faults import PlanViolation, is_out_of_memory
+from leanstep.core.plans import Plan
+from leanstep.core.trace import Allocation, Operator, Release, Trace
+from leanstep.planner.fingerprint import recording
+from leanstep.runtime.attempt import Attempts
+from leanstep.runtime.optimizer_state import members
+from leanstep.runtime.optimizer_traits import OptimizerTraits, State
+from leanstep.runtime.placement import arrange
+from leanstep.runtime.step import Step
+from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
 from leanstep.strategies.mixed_precision import MixedPrecision
 from leanstep.strategies.registry import build_step
-from leanstep.survey.survey import Survey
-from leanstep.survey.world import DryRun
-from leanstep.trace import Allocation, Operator, Release, Trace
-from leanstep.workload import Workload
+from leanstep.tracing.context import TracingContext
+from leanstep.tracing.footprint import peak_bytes
+from leanstep.tracing.timing import step_seconds
 
 NEVER = 2**62
 
@@ -46,15 +47,15 @@ class Predictor:
     def __init__(
         self,
         workload: Workload,
-        stage: Stage,
+        context: TracingContext,
         traits: OptimizerTraits,
         base: Plan,
         *,
         train: bool = True,
-        **survey: Any,
+        **analysis: Any,
     ) -> None:
-        self.stage, self.hardware, self.train = stage, stage.hardware, train
-        self.survey = Survey(workload, stage.hardware, self._dry_run, traits, **survey)
+        self.context, self.hardware, self.train = context, context.hardware, train
+        self.analysis = Analysis(workload, context.hardware, self._dry_run, traits, **analysis)
         self.operators = 0  # traced so far: the measure of the search's effort
         self.outcomes: dict[Plan, Outcome] = {}
         self._base = base
@@ -62,15 +63,15 @@ class Predictor:
 
     @property
     def workload(self) -> Workload:
-        return self.survey.workload
+        return self.analysis.workload
 
     @contextmanager
     def _dry_run(self, batch: Any) -> Iterator[DryRun]:
-        step = Step(self.workload, self.stage.device, self.survey.traits)
+        step = Step(self.workload, self.context.backend, self.analysis.traits)
         if MixedPrecision.name in self._base:
             MixedPrecision.from_settings(self._base.strategies[MixedPrecision.name]).cast(step)
-        with self.stage.scene(replace(self.workload, batch=batch)) as scene:
-            yield DryRun(step, scene.batch)
+        with self.context.traced(replace(self.workload, batch=batch)) as traced:
+            yield DryRun(step, traced.batch)
 
     def trace(
         self,
@@ -90,29 +91,29 @@ class Predictor:
         workload = replace(
             self.workload, on_gradients=None, batch=self.workload.batch if batch is None else batch
         )
-        step = build_step(workload, plan, self.survey, self.stage.device)
+        step = build_step(workload, plan, self.analysis, self.context.backend)
         if not updates:
             recording(step)
-        effects = None if textbook else self.survey.step_effects
-        states, simulated = workload.optimizer.state, self.stage.source == "predicted"
+        effects = None if textbook else self.analysis.step_effects
+        states, simulated = workload.optimizer.state, self.context.source == "predicted"
         if not (self.train and updates):
             steps = 1
-        elif self._state is None or not simulated or self.survey.traits.opaque:
+        elif self._state is None or not simulated or self.analysis.traits.opaque:
             steps = 2
         settled = self._state if steps == 1 and self.train and updates else None
         with (
             _with_state(states, settled),
-            self.stage.scene(workload, attribute=attribute) as scene,
-            internals.step_hooks_suspended(workload.optimizer),
+            self.context.traced(workload, attribute=attribute) as traced,
+            _torch.step_hooks_suspended(members(workload.optimizer)),
         ):
             arrange(step)
             run = step.run if effects is None else Attempts(step, effects).run
             for _ in range(steps):
                 if self.train or not updates:
-                    run(scene.batch)
+                    run(traced.batch)
                 else:
-                    step.evaluate(scene.batch)
-            trace = scene.trace()
+                    step.evaluate(traced.batch)
+            trace = traced.trace()
             if self._state is None and simulated and self.train and updates:
                 self._state = {parameter: dict(state) for parameter, state in states.items()}
         self.operators += sum(type(event) is Operator for event in trace.events)

@@ -7,21 +7,21 @@ on, cheapest first, until the step fits, and then turns each back down as far as
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 
+from leanstep.core.plans import Plan, Settings
 from leanstep.planner.budget import Limits
 from leanstep.planner.predictor import NEVER, Outcome, Predictor
-from leanstep.planner.timing import remapping_seconds
-from leanstep.plans import Plan, Settings
 from leanstep.strategies.base import Strategy
 from leanstep.strategies.registry import STRATEGIES, strategies_of
+from leanstep.tracing.timing import remapping_seconds
 
-Ladder = Sequence[Settings]
+Candidates = Sequence[Settings]
 EFFORT = 80_000  # traced operators, after which a plan that fits is no longer refined
 _TIE = 1.005
 _WORTH_TRYING = 0.97  # a plan that cannot beat this share of the best time is not looked into
 _WORTH_A_FORWARD_PASS = 1.3
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
 # runs, and where lower precision rarely pays.
-_RELUCTANCE = {
+_PENALTIES = {
     "cuda": {"other_random_draws": 1.03, "lower_precision": 1.1, "inexact": 1.5},
     "cpu": {"other_random_draws": 2.0, "lower_precision": 4.0, "inexact": 4.0},
 }
@@ -31,7 +31,7 @@ class Search:
     def __init__(
         self,
         predictor: Predictor,
-        ladders: Mapping[str, Sequence[Ladder]],
+        candidates: Mapping[str, Sequence[Candidates]],
         base: Plan,
         fits: Callable[[Outcome], bool],
         limit: int,
@@ -39,7 +39,7 @@ class Search:
         effort: int,
     ) -> None:
         """`base` holds what every plan must have. A ladder of one of its strategies starts from there."""
-        self._predictor, self._ladders, self._base = predictor, ladders, base
+        self._predictor, self._candidates, self._base = predictor, candidates, base
         self._outcome, self._fits_device, self._limit = predictor.outcome, fits, limit
         self._host_limit = NEVER if limits.host is None else limits.host
         self._cap = limits.room
@@ -69,24 +69,24 @@ class Search:
         if self._predictor.hardware.is_cuda and outcome.trace is not None and self.fits(plan):
             cost += remapping_seconds(outcome.trace, self._cap)
         for strategy in strategies_of(plan) if not outcome.error else ():
-            cost *= strategy.reluctance * self._aversion(strategy)
+            cost *= strategy.penalty * self._numerics_penalty(strategy)
         return cost
 
-    def _aversion(self, strategy: Strategy) -> float:
-        survey = self._predictor.survey
-        return _RELUCTANCE[survey.hardware.kind].get(strategy.numerics(survey), 1)
+    def _numerics_penalty(self, strategy: Strategy) -> float:
+        analysis = self._predictor.analysis
+        return _PENALTIES[analysis.hardware.kind].get(strategy.numerics(analysis), 1)
 
     def _named(self, *roles: str) -> list[str]:
-        return [name for name in self._ladders if STRATEGIES[name].role in roles]
+        return [name for name in self._candidates if STRATEGIES[name].role in roles]
 
-    def _tired(self) -> bool:
+    def _is_spent(self) -> bool:
         return self._predictor.operators > self._deadline
 
     def run(self) -> Plan:
         """The fastest plan that fits, or else the smallest."""
         plan = self._speed_up(self._base, "free")
         for name in self._named("free"):
-            if not self.fits(plan) and self.fits(trial := plan.using(name, self._ladders[name][0][0])):
+            if not self.fits(plan) and self.fits(trial := plan.using(name, self._candidates[name][0][0])):
                 plan = trial
         if self.fits(plan):
             return plan
@@ -96,7 +96,7 @@ class Search:
         start = self._lower(fast, self._first_steps(fast))
         best = self._tune(start)
         for name in self._named("switch"):  # one that looked no faster may spare all the dials
-            if name not in start and self.fits(trial := start.using(name, self._ladders[name][0][0])):
+            if name not in start and self.fits(trial := start.using(name, self._candidates[name][0][0])):
                 best = self._better(best, trial)
         for name in self._named("pivot"):
             best = self._turn_pivot(name, start, best)
@@ -108,16 +108,19 @@ class Search:
                 best = self._milder(best, best.using(name, None))
         return self._simplified(self._refine(best, fast), fast)
 
-    def run_with_reserves(self, best: Plan, name: str) -> Plan:
+    def run_with_fallbacks(self, best: Plan, name: str) -> Plan:
         """Search again with a strategy's reserve, if `best` is too large or changes the numerics."""
         probe = best
         if self.fits(best):
             for strategy in strategies_of(best):
-                if strategy.name not in self._base and self._aversion(strategy) > _WORTH_A_FORWARD_PASS:
+                if (
+                    strategy.name not in self._base
+                    and self._numerics_penalty(strategy) > _WORTH_A_FORWARD_PASS
+                ):
                     probe = probe.using(strategy.name, None)
             if probe == best:
                 return best
-        families = [[s.settings() for s in f] for f in STRATEGIES[name].reserves(self._predictor.survey)]
+        families = [[s.settings() for s in f] for f in STRATEGIES[name].fallbacks(self._predictor.analysis)]
         if not families:
             return best
 
@@ -128,51 +131,51 @@ class Search:
         for step in (1, -1):
             while 0 <= at + step < len(families) and peak(at + step) < peak(at):
                 at += step
-        usual = probe.using(name, self._ladders[name][0][-1]) if name in self._ladders else probe
+        usual = probe.using(name, self._candidates[name][0][-1]) if name in self._candidates else probe
         if peak(at) > 0.99 * min(self._peak(usual), self._peak(probe)):
             return best
-        ladders = {**self._ladders, name: [families[at]]}
-        self._ladders = {name: ladders[name] for name in STRATEGIES if name in ladders}
+        candidates = {**self._candidates, name: [families[at]]}
+        self._candidates = {name: candidates[name] for name in STRATEGIES if name in candidates}
         return self._better(best, self.run())
 
     def _speed_up(self, plan: Plan, role: str) -> Plan:
         for name in self._named(role):
-            trial = plan.using(name, self._ladders[name][0][0])
+            trial = plan.using(name, self._candidates[name][0][0])
             if name not in plan and self.cost(trial) < self.cost(plan):
                 plan = trial
         return plan
 
     def _first_steps(self, plan: Plan) -> list[tuple[str, int]]:
         """What costs little time and no precision, at its mildest."""
-        survey = self._predictor.survey
+        analysis = self._predictor.analysis
         return [
             (name, 0)
             for name in self._named("free", "switch")
             if name not in plan
-            and STRATEGIES[name].from_settings(self._ladders[name][0][0]).numerics(survey)
+            and STRATEGIES[name].from_settings(self._candidates[name][0][0]).numerics(analysis)
             != "lower_precision"
         ]
 
     def _turn_pivot(self, name: str, start: Plan, best: Plan) -> Plan:
-        ladder = self._ladders[name][0]
-        if self.fits(best) and self.cost(start.using(name, ladder[0])) >= _WORTH_TRYING * self.cost(best):
+        family = self._candidates[name][0]
+        if self.fits(best) and self.cost(start.using(name, family[0])) >= _WORTH_TRYING * self.cost(best):
             return best
-        if not (ladder := self._runnable(start, name, ladder)):
+        if not (family := self._runnable(start, name, family)):
             return best
-        if self.fits(strongest := start.using(name, ladder[-1])):
-            alone = self._mildest(strongest, name, ladder)
+        if self.fits(strongest := start.using(name, family[-1])):
+            alone = self._mildest(strongest, name, family)
             best = self._better(best, alone)
-            ladder = ladder[: ladder.index(alone.strategies[name]) if name in alone else 0]
+            family = family[: family.index(alone.strategies[name]) if name in alone else 0]
         elif not self.fits(best):
             best = self._better(best, self._escalate(strongest))
             if not self.fits(best):
                 return best
         previous = best if name not in best else None
         tuned_once = (self.fits(best) and best.using(name, None) == start) or previous is not None
-        # Pieces about double from one try to the next, and the last rung is always among them.
-        for rung in sorted({min(2**power - 2, len(ladder) - 1) for power in range(1, 8)} if ladder else ()):
-            pivoted = start.using(name, ladder[rung])
-            if (tuned_once and self._tired()) or self.cost(pivoted) >= _WORTH_TRYING * self.cost(best):
+        # Micro-batches about double from one try to the next, and the last level is always among them.
+        for level in sorted({min(2**power - 2, len(family) - 1) for power in range(1, 8)} if family else ()):
+            pivoted = start.using(name, family[level])
+            if (tuned_once and self._is_spent()) or self.cost(pivoted) >= _WORTH_TRYING * self.cost(best):
                 break
             tuned = self._tune(pivoted)
             best = self._better(best, tuned)
@@ -182,12 +185,12 @@ class Search:
                 previous, tuned_once = tuned, True
         return best
 
-    def _runnable(self, plan: Plan, name: str, ladder: Ladder) -> Ladder:
-        """Without the strongest rungs, if they fail: a piece of one row may be squeezed away, say."""
+    def _runnable(self, plan: Plan, name: str, family: Candidates) -> Candidates:
+        """Without the strongest levels, if they fail: a micro-batch of one row may be squeezed away, say."""
         drop = 1
-        while ladder and (last := self._outcome(plan.using(name, ladder[-1]))).error and not last.ran_out:
-            ladder, drop = ladder[:-drop], 2 * drop
-        return ladder
+        while family and (last := self._outcome(plan.using(name, family[-1]))).error and not last.ran_out:
+            family, drop = family[:-drop], 2 * drop
+        return family
 
     def _better(self, first: Plan, second: Plan) -> Plan:
         return min(first, second, key=lambda p: (0, self.cost(p)) if self.fits(p) else (1, self._peak(p)))
@@ -206,54 +209,54 @@ class Search:
         return plan
 
     def _lower(self, plan: Plan, steps: list[tuple[str, int]]) -> Plan:
-        for name, rung in steps:
+        for name, level in steps:
             if self.fits(plan):
                 break
-            trial = self._within_host(plan, name, self._ladders[name][0][: rung + 1 or None])
+            trial = self._within_host(plan, name, self._candidates[name][0][: level + 1 or None])
             # Where the peak stays, it may be in a phase that a later strategy lowers.
             both_ran_out = self._outcome(plan).ran_out and self._outcome(trial).ran_out
             if both_ran_out or self._peak(trial) <= min(NEVER - 1, self._peak(plan) * 1.05):
                 plan = trial
         return plan
 
-    def _within_host(self, plan: Plan, name: str, ladder: Ladder) -> Plan:
+    def _within_host(self, plan: Plan, name: str, family: Candidates) -> Plan:
         """The strongest setting that the host has room for."""
-        low, high, middle = -1, len(ladder), len(ladder) - 1
+        low, high, middle = -1, len(family), len(family) - 1
         while high - low > 1:
-            fits = self._outcome(plan.using(name, ladder[middle])).host_bytes <= self._host_limit
+            fits = self._outcome(plan.using(name, family[middle])).host_bytes <= self._host_limit
             low, high = (middle, high) if fits else (low, middle)
             middle = (low + high) // 2
-        return plan if low < 0 else plan.using(name, ladder[low])
+        return plan if low < 0 else plan.using(name, family[low])
 
     def _relax(self, plan: Plan, first: str = "") -> Plan:
         dearest_first = self._named("dial")[::-1]
         for name in sorted(dearest_first, key=lambda name: name != first):
             if name in plan:
-                ladder = next(ladder for ladder in self._ladders[name] if plan.strategies[name] in ladder)
-                plan = self._milder(plan, self._mildest(plan, name, ladder))
+                family = next(family for family in self._candidates[name] if plan.strategies[name] in family)
+                plan = self._milder(plan, self._mildest(plan, name, family))
         return plan
 
     def _simplified(self, plan: Plan, fast: Plan) -> Plan:
         """Without the switches that it has come to do as well without. Those in `fast` gained time."""
         for name in self._named("switch", "free"):
             if name in plan and name not in self._base:
-                plan = self._milder(plan, plan.using(name, self._ladders[name][0][0]))
-            if name in plan and name not in self._base and not (name in fast and self._tired()):
+                plan = self._milder(plan, plan.using(name, self._candidates[name][0][0]))
+            if name in plan and name not in self._base and not (name in fast and self._is_spent()):
                 plan = self._milder(plan, plan.using(name, None))
         return plan
 
     def _milder(self, plan: Plan, milder: Plan) -> Plan:
         return milder if self.fits(milder) and self.cost(milder) <= self.cost(plan) * _TIE else plan
 
-    def _mildest(self, plan: Plan, name: str, ladder: Ladder) -> Plan:
+    def _mildest(self, plan: Plan, name: str, family: Candidates) -> Plan:
         """Of a plan that fits. Guesses come from the side that does not: the other may be on a plateau."""
-        rungs = [self._base.strategies.get(name), *ladder[: ladder.index(plan.strategies[name]) + 1]]
-        plans = [plan.using(name, settings) for settings in rungs]
+        levels = [self._base.strategies.get(name), *family[: family.index(plan.strategies[name]) + 1]]
+        plans = [plan.using(name, settings) for settings in levels]
         if self.fits(plans[0]):
             return plans[0]
-        kind, survey = STRATEGIES[name], self._predictor.survey
-        reach = [0.0 if s is None else kind.from_settings(s).reach(survey) for s in rungs]
-        before, low, high, tries = None, 0, len(rungs) - 1, 0
+        kind, analysis = STRATEGIES[name], self._predictor.analysis
+        reach = [0.0 if s is None else kind.from_settings(s).estimated_saving(analysis) for s in levels]
+        before, low, high, tries = None, 0, len(levels) - 1, 0
 
         def slope(first: int, second: int) -> float:
             fall = self._peak(plans[first]) - self._peak(plans[second])
@@ -280,18 +283,18 @@ class Search:
         """Trade one dial against the others, and try the other families of settings."""
 
         def is_open() -> bool:
-            return not self._tired() and self.cost(fast) < _WORTH_TRYING * self.cost(best)
+            return not self._is_spent() and self.cost(fast) < _WORTH_TRYING * self.cost(best)
 
         dials = self._named("dial")
         for raised in dials:
             lowered = next((name for name in dials if name in best and name != raised), "")
-            ladder = self._ladders[raised][0]
-            present = ladder.index(best.strategies[raised]) if best.strategies.get(raised) in ladder else -1
-            rungs = {len(ladder) - 1, *(len(ladder) * quarters // 4 for quarters in (1, 2, 3))}
-            for rung in sorted(rungs, reverse=True) if lowered else ():
-                trial = best.using(raised, ladder[rung])
+            family = self._candidates[raised][0]
+            present = family.index(best.strategies[raised]) if best.strategies.get(raised) in family else -1
+            levels = {len(family) - 1, *(len(family) * quarters // 4 for quarters in (1, 2, 3))}
+            for level in sorted(levels, reverse=True) if lowered else ():
+                trial = best.using(raised, family[level])
                 if (
-                    rung > present
+                    level > present
                     and is_open()
                     and self.fits(trial)
                     and self.cost(trial) < 1.1 * self.cost(best)
@@ -299,9 +302,9 @@ class Search:
                     best = self._better(best, self._relax(trial, first=lowered))
                     break
         for name in dials:
-            for ladder in self._ladders[name][1:]:
-                if name in best and is_open() and self.fits(trial := best.using(name, ladder[-1])):
-                    best = self._better(best, self._mildest(trial, name, ladder))
+            for family in self._candidates[name][1:]:
+                if name in best and is_open() and self.fits(trial := best.using(name, family[-1])):
+                    best = self._better(best, self._mildest(trial, name, family))
         return best
 
     def _trimmed(self, smallest: Plan) -> Plan:

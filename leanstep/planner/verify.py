@@ -7,23 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep import trees
-from leanstep.engine.cutting import Cut
-from leanstep.engine.device import Device
-from leanstep.engine.faults import PlanViolation, is_out_of_memory
-from leanstep.engine.placement import arrange
-from leanstep.planner.imprint import Imprint, imprint_of
+from leanstep.analysis.splits import guess_axes
+from leanstep.backends.backend import Backend
+from leanstep.core import trees
+from leanstep.core.faults import PlanViolation, is_out_of_memory
+from leanstep.core.figures import Verification
+from leanstep.core.plans import Plan
+from leanstep.core.reasons import Code
+from leanstep.planner.fingerprint import Fingerprint, fingerprint_of
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.predictor import first_sentence
-from leanstep.plans import Plan
-from leanstep.reasons import Code
-from leanstep.report import Verification
-from leanstep.strategies.accumulation import GradientAccumulation, usable_cut
+from leanstep.runtime.placement import arrange
+from leanstep.runtime.splitting import Split
+from leanstep.strategies.accumulation import GradientAccumulation, usable_split
 from leanstep.strategies.mixed_precision import MixedPrecision
 from leanstep.strategies.registry import STRATEGIES, build_step
-from leanstep.survey.cuts import guess_axes
 
-_CUT, _PRECISION = GradientAccumulation.name, MixedPrecision.name
+_SPLIT, _PRECISION = GradientAccumulation.name, MixedPrecision.name
 _SHORT_AXIS = 128
 _QUICK_SECONDS = 2.0
 # Relative differences. Reordered sums give about 1e-6; the subtlest wrong cut known gives 3e-4.
@@ -40,9 +40,9 @@ class Fault:
     code: Code = Code.OTHER
 
 
-def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> Verification | Fault:
+def verify(planner: Planner, decision: Decision, batch: Any, backend: Backend) -> Verification | Fault:
     if "compile" in decision.plan:
-        result = verify(planner, replace(decision, plan=decision.plan.using("compile", None)), batch, device)
+        result = verify(planner, replace(decision, plan=decision.plan.using("compile", None)), batch, backend)
         note = " The compiled code itself was not compared."
         return result if isinstance(result, Fault) else replace(result, detail=result.detail + note)
     plan = decision.plan
@@ -50,10 +50,10 @@ def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> 
         if all(STRATEGIES[name].role == "fixed" for name in plan.strategies):
             return Verification("verified", "The plan is the plain step.", 0.0)
         detail = "Gradients come from the plain step. The update was compared on trial tensors."
-        return Verification("verified", detail, planner.predictor.survey.traits.difference)
+        return Verification("verified", detail, planner.predictor.analysis.traits.difference)
     obstacle = "no sample of the batch fits the budget in a plain step"
     try:
-        for check in _checks(planner, decision, batch, device):
+        for check in _checks(planner, decision, batch, backend):
             try:
                 if (found := check.run()) is not None:
                     return found
@@ -67,9 +67,9 @@ def verify(planner: Planner, decision: Decision, batch: Any, device: Device) -> 
     finally:
         for parameter in planner.predictor.workload.parameters():
             parameter.grad = None
-    cut = usable_cut(planner.predictor.survey) if _CUT in plan else None
-    if cut is not None and cut.doubt and not cut.inexact:
-        return Fault(_CUT, f"Nothing shows that a cut is exact: {cut.doubt}, and {obstacle}.")
+    split = usable_split(planner.predictor.analysis) if _SPLIT in plan else None
+    if split is not None and split.doubt and not split.inexact:
+        return Fault(_SPLIT, f"Nothing shows that a split is exact: {split.doubt}, and {obstacle}.")
     return Verification("unverified", f"{obstacle[0].upper()}{obstacle[1:]}.")
 
 
@@ -77,17 +77,17 @@ class _ReferenceFailed(Exception):
     pass
 
 
-def _checks(planner: Planner, decision: Decision, batch: Any, device: Device) -> Iterator["_Check"]:
+def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) -> Iterator["_Check"]:
     """Samples to try: first those whose plain step fits the device, then one for the host."""
     predictor, plan = planner.predictor, decision.plan
     plain = Plan({name: s for name, s in plan.strategies.items() if not STRATEGIES[name].touches_gradients})
     slow, runnable = [], []
     for sample, words in _samples(planner, plan, batch):
         outcome = predictor.variant(plain, batch=sample, updates=False)
-        check = _Check(planner, plan, plain, sample, words, device, device)
+        check = _Check(planner, plan, plain, sample, words, backend, backend)
         if not outcome.error:
             runnable.append((outcome.seconds, check))
-        if predictor.stage.source == "measured" and not outcome.error:
+        if predictor.context.source == "measured" and not outcome.error:
             yield check
         elif planner.fits(outcome, decision.limits.room):
             if outcome.seconds < _QUICK_SECONDS:
@@ -95,34 +95,36 @@ def _checks(planner: Planner, decision: Decision, batch: Any, device: Device) ->
             else:
                 slow.append((outcome.seconds, check))
     yield from (check for _, check in sorted(slow, key=lambda pair: pair[0])[:1])
-    if device.is_real_cuda and runnable:
-        host = Device(replace(device.hardware, kind="cpu"), torch.device("cpu"))
-        yield replace(min(runnable, key=lambda pair: pair[0])[1], reference_device=host)
+    if backend.is_accelerator and runnable:
+        host = Backend(replace(backend.hardware, kind="cpu"), torch.device("cpu"))
+        yield replace(min(runnable, key=lambda pair: pair[0])[1], reference_backend=host)
 
 
 def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, str]]:
-    survey = planner.predictor.survey
-    cut = survey.cut if isinstance(survey.cut, Cut) else survey.cut.guess
-    if cut is not None and cut.splitter is not None:
-        pieces = plan.strategies.get(_CUT, {}).get("pieces", 1)
-        for count in dict.fromkeys((max(1, pieces // 2), pieces, 2 * pieces)):
-            sample = cut.split(batch, count)[0] if count > 1 else batch
-            if _CUT not in plan or len(cut.split(sample, 2)) > 1:
-                yield sample, "a piece from split_batch"
+    analysis = planner.predictor.analysis
+    split = analysis.split if isinstance(analysis.split, Split) else analysis.split.guess
+    if split is not None and split.splitter is not None:
+        micro_batches = plan.strategies.get(_SPLIT, {}).get("pieces", 1)
+        for count in dict.fromkeys((max(1, micro_batches // 2), micro_batches, 2 * micro_batches)):
+            sample = split.parts(batch, count)[0] if count > 1 else batch
+            if _SPLIT not in plan or len(split.parts(sample, 2)) > 1:
+                yield sample, "a micro-batch from split_batch"
         return
-    axes = cut.axes if cut is not None else next(guess_axes(batch), {})
-    cut = Cut(axes)
-    rows = cut.rows(batch)
+    axes = split.axes if split is not None else next(guess_axes(batch), {})
+    split = Split(axes)
+    rows = split.rows(batch)
     for size in dict.fromkeys(min(size, rows) for size in (5, 3, 2, 16, rows)):
         # Spread over the batch, whose rows may be sorted.
-        sample = cut.take(batch, [i * (rows - 1) // max(1, size - 1) for i in range(size)]) if axes else batch
+        sample = (
+            split.take(batch, [i * (rows - 1) // max(1, size - 1) for i in range(size)]) if axes else batch
+        )
         words = f"{size} rows" if 1 < size < rows else "the whole batch"
         yield sample, words
-        if (short := _shortened(sample, cut)) is not None:
+        if (short := _shortened(sample, split)) is not None:
             yield short, f"{words}, cut to {_SHORT_AXIS} positions"
 
 
-def _shortened(batch: Any, cut: Cut) -> Any:
+def _shortened(batch: Any, split: Split) -> Any:
     """The batch with its longest axis cut short, which for a sequence is still a valid input."""
     tensors = {p: t for p, t in trees.leaves(batch).items() if isinstance(t, Tensor)}
     longest = max((size for tensor in tensors.values() for size in tensor.shape), default=0)
@@ -130,7 +132,7 @@ def _shortened(batch: Any, cut: Cut) -> Any:
     def short(path: trees.Path, leaf: Any) -> Any:
         if path not in tensors or leaf.layout != torch.strided:
             return leaf
-        keep = [size != longest or cut.axes.get(path) == axis for axis, size in enumerate(leaf.shape)]
+        keep = [size != longest or split.axes.get(path) == axis for axis, size in enumerate(leaf.shape)]
         return leaf[tuple(slice(None if whole else _SHORT_AXIS) for whole in keep)].contiguous()
 
     return trees.map_leaves(short, batch) if longest > _SHORT_AXIS else None
@@ -143,19 +145,19 @@ class _Check:
     plain: Plan
     sample: Any
     words: str
-    device: Device
-    reference_device: Device
+    backend: Backend
+    reference_backend: Backend
 
     def run(self) -> Verification | Fault | None:
         """None if the sample proves nothing."""
         exact = self.plan.using(_PRECISION, None) if self._runs_without_autocast() else self.plan
         plain = self.plain.using(_PRECISION, exact.strategies.get(_PRECISION))
-        on_host, survey = self.reference_device is not self.device, self.planner.predictor.survey
-        half = _PRECISION in exact or survey.seen.has_own_autocast
-        half |= any(p.element_size() < 4 for p in survey.workload.parameters())
+        on_host, analysis = self.reference_backend is not self.backend, self.planner.predictor.analysis
+        half = _PRECISION in exact or analysis.profile.has_own_autocast
+        half |= any(p.element_size() < 4 for p in analysis.workload.parameters())
         tolerance = _LOW_PRECISION if half or on_host else _WITH_TRACE
         differences = []
-        whole = exact.using(_CUT, None)
+        whole = exact.using(_SPLIT, None)
         if whole != plain:
             # With the same random draws, and twice: a recomputation must leave nothing behind.
             reference = self._reference(plain, random=not on_host, passes=2)
@@ -166,22 +168,22 @@ class _Check:
                 return self._blame(reference, whole, plain, tolerance, what, random=not on_host)
             differences.append(difference)
         lowered = None
-        if _CUT in exact or exact != self.plan:
+        if _SPLIT in exact or exact != self.plan:
             reference = self._reference(plain, random=False)
             if not reference.is_informative:
                 return None
-            if _CUT in exact:
-                cut = usable_cut(survey)
+            if _SPLIT in exact:
+                split = usable_split(analysis)
                 difference, what = self._compare(reference, exact, random=False)
-                if cut.inexact:
+                if split.inexact:
                     return Verification(
-                        "unverified", f"The cut is inexact, as you allowed: {what}.", difference
+                        "unverified", f"The split is inexact, as you allowed: {what}.", difference
                     )
-                if cut.doubt and (half or on_host):
+                if split.doubt and (half or on_host):
                     raise _ReferenceFailed("rounding here is too coarse for the probe")
-                if not difference <= (_STRICT if cut.doubt else tolerance):
-                    text = f"Cutting the batch would change the result: on {self.words}, {what}."
-                    return Fault(_CUT, text, code=Code.SPLIT_DIFFERS)
+                if not difference <= (_STRICT if split.doubt else tolerance):
+                    text = f"Splitting the batch would change the result: on {self.words}, {what}."
+                    return Fault(_SPLIT, text, code=Code.SPLIT_DIFFERS)
                 differences.append(difference)
             if exact != self.plan:
                 lowered = self._precision_difference(reference)
@@ -189,7 +191,7 @@ class _Check:
         detail = f"Gradients and buffers were compared with the plain step's on {self.words}{where}."
         return Verification("verified", detail, max(differences, default=0.0), lowered)
 
-    def _precision_difference(self, reference: Imprint) -> float | None:
+    def _precision_difference(self, reference: Fingerprint) -> float | None:
         try:
             difference = self._compare(reference, self.plan, random=False)[0]
         except Exception:  # out of memory, which must not cost the comparisons that were made
@@ -200,43 +202,45 @@ class _Check:
         predictor = self.planner.predictor
         return _PRECISION not in self.planner.options.base or not predictor.outcome(Plan()).error
 
-    def _imprint(self, plan: Plan, device: Device, random: bool, passes: int) -> Imprint:
-        survey = self.planner.predictor.survey
-        if _CUT in plan:
-            plan = plan.using(_CUT, self._pieces(plan))
-        step = build_step(survey.workload, plan, survey, device)
+    def _fingerprint(self, plan: Plan, backend: Backend, random: bool, passes: int) -> Fingerprint:
+        analysis = self.planner.predictor.analysis
+        if _SPLIT in plan:
+            plan = plan.using(_SPLIT, self._micro_batches(plan))
+        step = build_step(analysis.workload, plan, analysis, backend)
         step.expandable_segments = "expandable_segments" in self.plan
         arrange(step)
-        return imprint_of(
+        return fingerprint_of(
             step,
             self.sample,
-            random=random or not survey.seen.draws_random,
+            random=random or not analysis.profile.draws_random,
             passes=passes,
-            changed=survey.step_effects.tensors,
+            changed=analysis.step_effects.tensors,
         )
 
-    def _pieces(self, plan: Plan) -> dict[str, int]:
-        """Unequal pieces, no larger than the plan's."""
-        cut, largest = (
-            usable_cut(self.planner.predictor.survey),
-            plan.strategies[_CUT].get("micro_batch_size"),
+    def _micro_batches(self, plan: Plan) -> dict[str, int]:
+        """Unequal micro-batches, no larger than the plan's."""
+        split, largest = (
+            usable_split(self.planner.predictor.analysis),
+            plan.strategies[_SPLIT].get("micro_batch_size"),
         )
-        if cut.splitter is not None or largest is None:
+        if split.splitter is not None or largest is None:
             return {"pieces": 2}
-        return {"micro_batch_size": min(largest, (cut.rows(self.sample) + 1) // 2)}
+        return {"micro_batch_size": min(largest, (split.rows(self.sample) + 1) // 2)}
 
-    def _reference(self, plain: Plan, *, random: bool, passes: int = 1) -> Imprint:
-        if self.reference_device is not self.device:
+    def _reference(self, plain: Plan, *, random: bool, passes: int = 1) -> Fingerprint:
+        if self.reference_backend is not self.backend:
             plain = Plan({name: s for name, s in plain.strategies.items() if name == _PRECISION})
         try:
-            return self._imprint(plain, self.reference_device, random, passes)
+            return self._fingerprint(plain, self.reference_backend, random, passes)
         except Exception as error:
             message = f"the plain step failed on {self.words}: {first_sentence(error).rstrip('.')}"
         raise _ReferenceFailed(message)
 
-    def _compare(self, reference: Imprint, plan: Plan, *, random: bool, passes: int = 1) -> tuple[float, str]:
+    def _compare(
+        self, reference: Fingerprint, plan: Plan, *, random: bool, passes: int = 1
+    ) -> tuple[float, str]:
         try:
-            return reference.difference(self._imprint(plan, self.device, random, passes))
+            return reference.difference(self._fingerprint(plan, self.backend, random, passes))
         except PlanViolation as violation:
             return float("inf"), str(violation)
         except Exception as error:
@@ -245,7 +249,7 @@ class _Check:
             return float("inf"), f"the step fails ({first_sentence(error).rstrip('.')})"
 
     def _blame(
-        self, reference: Imprint, plan: Plan, plain: Plan, tolerance: float, what: str, *, random: bool
+        self, reference: Fingerprint, plan: Plan, plain: Plan, tolerance: float, what: str, *, random: bool
     ) -> Fault:
         def fails(name: str, settings: dict[str, Any]) -> bool:
             difference, _ = self._compare(reference, plain.using(name, settings), random=random, passes=2)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from leanstep import marks
-from leanstep.engine import internals
-from leanstep.engine.blocks import Block, Forward
-from leanstep.engine.device import InFlight, Token
-from leanstep.engine.faults import PlanViolation
-from leanstep.engine.step import Step
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.backends.backend import Event, InFlight
+from leanstep.core import tracer
+from leanstep.core.faults import PlanViolation
+from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy, counted, require_host
-from leanstep.survey.survey import Survey
 from leanstep.units import KIB
 
 _SMALLEST = 256 * KIB
@@ -29,89 +29,89 @@ class ActivationOffload(Strategy):
     name = "activation_offload"
     role = "dial"
     layer = 4
-    reluctance = 1.03
+    penalty = 1.03
 
     blocks: list[str] | None = None  # None: every block that is found
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        require_host(survey)
-        names = [block.name for block in survey.blocks]
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        require_host(analysis)
+        names = [block.name for block in analysis.blocks]
         if len(names) < 2:
             raise Declined("The model has no blocks whose tensors wait long enough to be moved.")
         # The earliest wait longest. The last is needed again at once.
         return [[cls(names[:count]) for count in range(1, len(names))]]
 
-    def _blocks(self, survey: Survey) -> list[Block]:
-        return survey.blocks if self.blocks is None else list(map(survey.block, self.blocks))
+    def _blocks(self, analysis: Analysis) -> list[Block]:
+        return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
 
-    def apply(self, step: Step, survey: Survey) -> None:
-        chosen = self._blocks(survey)
-        depot = _Depot(step)
-        step.around_piece.append(depot.piece)
+    def apply(self, step: Step, analysis: Analysis) -> None:
+        chosen = self._blocks(analysis)
+        manager = _OffloadManager(step)
+        step.around_micro_batch.append(manager.micro_batch)
         for block in chosen:
-            step.wrap(block, lambda forward: partial(depot.run, forward, True))
+            step.wrap(block, lambda forward: partial(manager.run, forward, True))
         # The block after the last one starts the fetching, and lets go of what has been sent.
-        for before, block in zip(survey.blocks, survey.blocks[1:], strict=False):
+        for before, block in zip(analysis.blocks, analysis.blocks[1:], strict=False):
             if before in chosen and block not in chosen:
-                step.wrap(block, lambda forward: partial(depot.run, forward, False))
+                step.wrap(block, lambda forward: partial(manager.run, forward, False))
 
-    def reach(self, survey: Survey) -> float:
-        return len(self._blocks(survey))
+    def estimated_saving(self, analysis: Analysis) -> float:
+        return len(self._blocks(analysis))
 
-    def describe(self, survey: Survey) -> str:
-        return f"What {counted(len(self._blocks(survey)), 'block')} save waits on the host until backward."
+    def describe(self, analysis: Analysis) -> str:
+        return f"What {counted(len(self._blocks(analysis)), 'block')} save waits on the host until backward."
 
 
 @dataclass(eq=False)
-class _Parcel:
+class _OffloadedStorage:
     """One storage, however many tensors view it."""
 
     host: Tensor
-    sent: Token
+    sent: Event
     size: int
     views: int = 0
     returned: Tensor | None = None
-    arrived: Token = None
+    arrived: Event = None
 
 
 @dataclass(eq=False)
-class _Shipment:
+class _Group:
     """The parcels of one call of a block."""
 
-    previous: "_Shipment | None"
-    parcels: list[_Parcel] = field(default_factory=list)
+    previous: "_Group | None"
+    storages: list[_OffloadedStorage] = field(default_factory=list)
     opened: bool = False
 
 
-class _Depot:
+class _OffloadManager:
     def __init__(self, step: Step) -> None:
-        self.step, self.device = step, step.device
+        self.step, self.backend = step, step.backend
         self._free: dict[int, list[Tensor]] = defaultdict(list)  # pinning is slow, so buffers are reused
-        self._parcels: list[_Parcel] = []
-        self._leaving: dict[tuple[Any, int], _Parcel] = {}
-        self._in_flight = InFlight(self.device)
-        self._latest: _Shipment | None = None
+        self._storages: list[_OffloadedStorage] = []
+        self._leaving: dict[tuple[Any, int], _OffloadedStorage] = {}
+        self._in_flight = InFlight(self.backend)
+        self._latest: _Group | None = None
         self._resident: set[int] = set()
 
     @contextmanager
-    def piece(self) -> Iterator[None]:
+    def micro_batch(self) -> Iterator[None]:
         self._resident = {id(p.untyped_storage()) for p in self.step.parameters}
         try:
             yield
         finally:
             self._in_flight.drain()
-            for parcel in self._parcels:
-                self.device.wait(parcel.arrived)
-                parcel.returned = None
-                self._free[len(parcel.host)].append(parcel.host)
-            self._parcels, self._leaving, self._latest = [], {}, None
+            for stored in self._storages:
+                self.backend.wait(stored.arrived)
+                stored.returned = None
+                self._free[len(stored.host)].append(stored.host)
+            self._storages, self._leaving, self._latest = [], {}, None
 
     def run(self, forward: Forward, sends: bool, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled() or internals.in_backward():
+        if not torch.is_grad_enabled() or _torch.in_backward():
             return forward(*args, **kwargs)
-        self._latest = shipment = _Shipment(self._latest)
-        pack = partial(self._send if sends else self._keep, shipment)
+        self._latest = group = _Group(self._latest)
+        pack = partial(self._send if sends else self._keep, group)
         outer, self.step.stash = self.step.stash, pack
         self._leaving = {}
         try:
@@ -119,16 +119,16 @@ class _Depot:
                 return forward(*args, **kwargs)
         finally:
             self.step.stash = outer
-            tokens = [parcel.sent for parcel in self._leaving.values()][-1:]
-            self._in_flight.hold(list(self._leaving), 1, tokens)
+            events = [stored.sent for stored in self._leaving.values()][-1:]
+            self._in_flight.hold(list(self._leaving), 1, events)
             self._in_flight.trim(1)
 
-    def _keep(self, shipment: _Shipment, tensor: Tensor) -> Callable[[], Tensor]:
-        kept, version = tensor.detach(), internals.version(tensor)
+    def _keep(self, group: _Group, tensor: Tensor) -> Callable[[], Tensor]:
+        kept, version = tensor.detach(), _torch.version(tensor)
 
         def fetch() -> Tensor:
-            self._open(shipment)
-            if internals.version(kept) != version:
+            self._open(group)
+            if _torch.version(kept) != version:
                 raise PlanViolation(
                     ActivationOffload.name, "a saved tensor was changed in place before backward"
                 )
@@ -136,27 +136,27 @@ class _Depot:
 
         return fetch
 
-    def _send(self, shipment: _Shipment, tensor: Tensor) -> Callable[[], Tensor]:
+    def _send(self, group: _Group, tensor: Tensor) -> Callable[[], Tensor]:
         plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if not plain or tensor.device != self.device.where or tensor.is_conj() or tensor.is_neg():
-            return self._keep(shipment, tensor)
+        if not plain or tensor.device != self.backend.device or tensor.is_conj() or tensor.is_neg():
+            return self._keep(group, tensor)
         storage = tensor.untyped_storage()
         size = storage.nbytes()
         if size < _SMALLEST or id(storage) in self._resident:
-            return self._keep(shipment, tensor)
-        key = (storage, internals.version(tensor))
+            return self._keep(group, tensor)
+        key = (storage, _torch.version(tensor))
         if key not in self._leaving:
             host = self._buffer(size)
             source = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-            with self.device.lane("download", after=self.device.signal()):
+            with self.backend.stream("download", after=self.backend.record_event()):
                 host[:size].copy_(source, non_blocking=True)
-                self._leaving[key] = _Parcel(host, self.device.signal(), size)
-            shipment.parcels.append(self._leaving[key])
-            self._parcels.append(self._leaving[key])
-        parcel = self._leaving[key]
-        parcel.views += 1
+                self._leaving[key] = _OffloadedStorage(host, self.backend.record_event(), size)
+            group.storages.append(self._leaving[key])
+            self._storages.append(self._leaving[key])
+        stored = self._leaving[key]
+        stored.views += 1
         layout = (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
-        return _View(self, shipment, parcel, layout)
+        return _View(self, group, stored, layout)
 
     def _buffer(self, size: int) -> Tensor:
         # Rounded up by at most an eighth, so that batches of varying length can share buffers.
@@ -164,50 +164,52 @@ class _Depot:
         rounded = -(-size // grain) * grain
         if self._free[rounded]:
             return self._free[rounded].pop()
-        for other in self._free.values() if not self._parcels else ():
+        for other in self._free.values() if not self._storages else ():
             other.clear()  # the shapes have changed
-        return self.device.host_bytes(rounded)
+        return self.backend.host_bytes(rounded)
 
-    def _open(self, shipment: _Shipment) -> None:
-        if shipment.opened:
+    def _open(self, group: _Group) -> None:
+        if group.opened:
             return
-        shipment.opened = True
+        group.opened = True
         self._in_flight.drain()
         self._leaving = {}
-        for due in (shipment, shipment.previous):
-            for parcel in reversed(due.parcels if due else []):
-                self.fetch(parcel)
+        for due in (group, group.previous):
+            for stored in reversed(due.storages if due else []):
+                self.fetch(stored)
 
-    def fetch(self, parcel: _Parcel) -> None:
-        if parcel.returned is None and parcel.views:
-            memory = torch.empty(parcel.size, dtype=torch.uint8, device=self.device.where)
-            parcel.returned = marks.label(memory, "activations")
-            with self.device.lane("upload", after=self.device.signal()):
-                self.device.wait(parcel.sent)
-                memory.copy_(parcel.host[: parcel.size], non_blocking=True)
-                parcel.arrived = self.device.signal()
+    def fetch(self, stored: _OffloadedStorage) -> None:
+        if stored.returned is None and stored.views:
+            memory = torch.empty(stored.size, dtype=torch.uint8, device=self.backend.device)
+            stored.returned = tracer.label(memory, "activations")
+            with self.backend.stream("upload", after=self.backend.record_event()):
+                self.backend.wait(stored.sent)
+                memory.copy_(stored.host[: stored.size], non_blocking=True)
+                stored.arrived = self.backend.record_event()
 
-    def unpack(self, shipment: _Shipment, parcel: _Parcel) -> Tensor:
-        self._open(shipment)
-        self.fetch(parcel)
-        self.device.wait(parcel.arrived)
-        assert parcel.returned is not None
-        return parcel.returned
+    def unpack(self, group: _Group, stored: _OffloadedStorage) -> Tensor:
+        self._open(group)
+        self.fetch(stored)
+        self.backend.wait(stored.arrived)
+        assert stored.returned is not None
+        return stored.returned
 
 
 class _View:
     """Gives back one saved tensor. The device's copy goes when the graph drops its last view."""
 
-    def __init__(self, depot: _Depot, shipment: _Shipment, parcel: _Parcel, layout: Any) -> None:
-        self._depot, self._shipment, self._parcel, self._layout = depot, shipment, parcel, layout
+    def __init__(
+        self, manager: _OffloadManager, group: _Group, stored: _OffloadedStorage, layout: Any
+    ) -> None:
+        self._manager, self._group, self._stored, self._layout = manager, group, stored, layout
 
     def __call__(self) -> Tensor:
         dtype, offset, shape, stride = self._layout
-        memory = self._depot.unpack(self._shipment, self._parcel)
+        memory = self._manager.unpack(self._group, self._stored)
         return memory.view(dtype).as_strided(shape, stride, offset)
 
     def __del__(self) -> None:
-        self._parcel.views -= 1
-        if not self._parcel.views and self._parcel.returned is not None:
-            self._depot.device.wait(self._parcel.arrived)  # it may never have been used
-            self._parcel.returned = None
+        self._stored.views -= 1
+        if not self._stored.views and self._stored.returned is not None:
+            self._manager.backend.wait(self._stored.arrived)  # it may never have been used
+            self._stored.returned = None

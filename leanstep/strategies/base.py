@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, get_type_hints
 
-from leanstep.engine.step import Step
-from leanstep.errors import UsageError
-from leanstep.plans import Plan, Settings
-from leanstep.report import Numerics, from_plain
-from leanstep.survey.survey import Survey
+from leanstep.analysis.analysis import Analysis
+from leanstep.core.errors import UsageError
+from leanstep.core.figures import Numerics
+from leanstep.core.plain import from_plain
+from leanstep.core.plans import Plan, Settings
+from leanstep.runtime.step import Step
 
 # How the search treats a strategy:
 #   free     costs neither time nor precision, so it comes before all others
@@ -39,33 +40,33 @@ class Strategy:
     touches_gradients: ClassVar[bool] = True  # so verification must run it
     places_state: ClassVar[bool] = False  # undoing it means moving tensors, so all batch shapes share it
     helps_evaluation: ClassVar[bool] = False
-    reluctance: ClassVar[float] = 1.0  # how much faster it must be to be preferred
+    penalty: ClassVar[float] = 1.0  # how much faster it must be to be preferred
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         """Families of settings, each mildest first. The first family saves the most. Or raises Declined."""
         raise NotImplementedError
 
     @classmethod
-    def reserves(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+    def fallbacks(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         """Families for when the others fall short, in an order along which the peak falls and then rises."""
         return ()
 
-    def conflict(self, plan: Plan, survey: Survey) -> str:
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
         """Why this cannot be used with the rest of the plan; empty if it can."""
         return ""
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         """Change the step only. Anything else is changed by a scope that the step enters and leaves."""
         raise NotImplementedError
 
-    def describe(self, survey: Survey) -> str:
+    def describe(self, analysis: Analysis) -> str:
         raise NotImplementedError
 
-    def numerics(self, survey: Survey) -> Numerics:
+    def numerics(self, analysis: Analysis) -> Numerics:
         return "identical"
 
-    def reach(self, survey: Survey) -> float:
+    def estimated_saving(self, analysis: Analysis) -> float:
         """Grows with the setting, in bytes where it can. It only guides which setting is traced next."""
         return 1.0
 
@@ -91,14 +92,14 @@ class Strategy:
             ) from None
 
 
-def require_host(survey: Survey) -> None:
-    if not survey.hardware.is_cuda:
+def require_host(analysis: Analysis) -> None:
+    if not analysis.hardware.is_cuda:
         raise Declined("On the CPU, the host's memory is the device's memory.")
 
 
-def require_slices(survey: Survey) -> None:
-    if survey.traits.unsliceable:
-        raise Declined(f"{survey.traits.unsliceable}.", "rejected")
+def require_slices(analysis: Analysis) -> None:
+    if analysis.traits.unsliceable:
+        raise Declined(f"{analysis.traits.unsliceable}.", "rejected")
 
 
 def counted(number: int, noun: str) -> str:

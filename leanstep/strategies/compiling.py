@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from leanstep import marks
-from leanstep.engine import internals
-from leanstep.engine.blocks import Block, Forward
-from leanstep.engine.denominators import unwatched
-from leanstep.engine.step import Step
-from leanstep.report import Numerics
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.core import tracer
+from leanstep.core.figures import Numerics
+from leanstep.core.trees import flat_tensors
+from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.normalisers import unwatched
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy, counted
-from leanstep.survey.survey import Survey
-from leanstep.trees import flat_tensors
 
 _UNFUSED = ("mm", "convolution", "scaled_dot_product")
 
@@ -33,40 +33,40 @@ class Compile(Strategy):
     touches_gradients = False  # verifying it would take a second compilation, for the sample's shapes
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        if not survey.compiles:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if not analysis.compiles:
             raise Declined("It takes compile=True.")
-        if not _repeated(survey):
+        if not _repeated(analysis):
             raise Declined("The model has no repeated block to compile.")
         return [[cls()]]
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         def wrap(reduces: bool, forward: Forward) -> Forward:
-            if reduces and step.cut is not None:
-                return forward  # the cut may need what it counts, which compiling would hide
+            if reduces and step.split is not None:
+                return forward  # the split may need what it counts, which compiling would hide
             compiled = cache(lambda: step.eager.exempt(torch.compile(forward)))
 
             def run(*args: Any, **kwargs: Any) -> Any:
-                return (partial(_as_if_compiled, forward) if marks.simulated() else compiled())(
+                return (partial(_as_if_compiled, forward) if tracer.simulated() else compiled())(
                     *args, **kwargs
                 )
 
             return unwatched(run) if step.ranks.count > 1 else run
 
-        for block in _repeated(survey):
-            step.wrap(block, partial(wrap, survey.reduces_to_scalar(block)))
+        for block in _repeated(analysis):
+            step.wrap(block, partial(wrap, analysis.reduces_to_scalar(block)))
         step.fuse = lambda function: step.eager.exempt(_compiled(function))
         step.around_step.append(_noted)
 
-    def describe(self, survey: Survey) -> str:
-        return f"Compiles {counted(len(_repeated(survey)), 'repeated block')}. Its figures are estimates."
+    def describe(self, analysis: Analysis) -> str:
+        return f"Compiles {counted(len(_repeated(analysis)), 'repeated block')}. Its figures are estimates."
 
-    def numerics(self, survey: Survey) -> Numerics:
-        return "other_random_draws" if survey.seen.draws_random else "reordered_sums"
+    def numerics(self, analysis: Analysis) -> Numerics:
+        return "other_random_draws" if analysis.profile.draws_random else "reordered_sums"
 
 
-def _repeated(survey: Survey) -> list[Block]:
-    modules = [block for block in survey.blocks if block.span is None and any(block.module.children())]
+def _repeated(analysis: Analysis) -> list[Block]:
+    modules = [block for block in analysis.blocks if block.span is None and any(block.module.children())]
     kinds = Counter(type(block.module) for block in modules)
     return [block for block in modules if kinds[type(block.module)] > 1]
 
@@ -78,14 +78,14 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def _noted() -> Iterator[None]:
-    marks.note("fused")
+    tracer.note("fused")
     yield
 
 
 def _as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler does not run without data. It saves what products read and write, and redoes the rest."""
     saved: list[list[Any]] = []
-    if internals.saved_tensors_are_hooked() or not torch.is_grad_enabled():
+    if _torch.saved_tensor_hooks() or not torch.is_grad_enabled():
         return forward(*args, **kwargs)  # a recomputation or an offload decides what is kept
 
     def pack(tensor: Tensor) -> list[Any]:
@@ -106,13 +106,13 @@ def _as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-class _Operands(internals.TorchDispatchMode):
+class _Operands(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.storages: Any = WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **(kwargs or {})), internals.op_name(op)
+        result, name = op(*args, **(kwargs or {})), _torch.op_name(op)
         if any(part in name for part in _UNFUSED):
             self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args, result))
         elif "norm" in name:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from leanstep.engine import internals
-from leanstep.engine.step import Step
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy
-from leanstep.survey.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -19,17 +19,17 @@ class ExpandableSegments(Strategy):
     places_state = True
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        if not survey.hardware.is_cuda:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if not analysis.hardware.is_cuda:
             raise Declined("Only CUDA's allocator has segments.")
-        if survey.hardware.present and (
-            sys.platform != "linux" or "cudaMallocAsync" in internals.allocator_settings()
+        if analysis.hardware.present and (
+            sys.platform != "linux" or "cudaMallocAsync" in _torch.allocator_settings()
         ):
             raise Declined("It needs Linux and torch's native allocator.")
         return [[cls()]]
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         step.expandable_segments = True
 
-    def describe(self, survey: Survey) -> str:
+    def describe(self, analysis: Analysis) -> str:
         return "Closes the gaps between tensors. These figures are reserved, not allocated, bytes."

@@ -7,16 +7,16 @@ from typing import Self
 
 from torch import Tensor, nn
 
+from leanstep.analysis.analysis import Analysis
+from leanstep.backends.backend import size_of
+from leanstep.core.figures import Numerics
+from leanstep.core.plans import Plan
 from leanstep.distributed.fsdp_stand_in import StandIn
 from leanstep.distributed.step import SharedStep
 from leanstep.distributed.units import ShardedRanks, Unit
-from leanstep.engine.blocks import Block
-from leanstep.engine.device import size_of
-from leanstep.engine.step import Step
-from leanstep.plans import Plan
-from leanstep.report import Numerics
+from leanstep.runtime.blocks import Block
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy, counted, require_slices
-from leanstep.survey.survey import Survey
 from leanstep.units import GIB, format_size
 
 # Of all the weights. A unit is also taken apart if it is above the size, where that can be done.
@@ -34,16 +34,16 @@ class FSDP(Strategy):
     units: list[str] | None = None  # None: those that are found
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        if survey.ranks == 1:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if analysis.ranks == 1:
             raise Declined("There is one rank.")
-        require_slices(survey)
-        if not survey.fact(_unit_names):
+        require_slices(analysis)
+        if not analysis.fact(_unit_names):
             raise Declined("No part of the model has weights that only it uses.")
-        return [[cls(survey.fact(_unit_names))]]
+        return [[cls(analysis.fact(_unit_names))]]
 
-    def conflict(self, plan: Plan, survey: Survey) -> str:
-        if survey.seen.has_own_backward:
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
+        if analysis.profile.has_own_backward:
             return "loss_fn runs a backward pass of its own"
         if "activation_offload" in plan:
             return "activation_offload would send the gathered weights to the host too"
@@ -51,43 +51,43 @@ class FSDP(Strategy):
             return "FSDP2 frees the gradients"
         return ""
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         assert isinstance(step, SharedStep)
-        require_slices(survey)
-        step.use(ShardedRanks(step, step.ranks.group, self._units(survey), StandIn))
+        require_slices(analysis)
+        step.use(ShardedRanks(step, step.ranks.group, self._units(analysis), StandIn))
 
-    def _units(self, survey: Survey) -> list[Unit]:
-        model, units = survey.workload.model, []
-        free = dict.fromkeys(_shardable(survey))
-        for name in survey.fact(_unit_names) if self.units is None else self.units:
+    def _units(self, analysis: Analysis) -> list[Unit]:
+        model, units = analysis.workload.model, []
+        free = dict.fromkeys(_shardable(analysis))
+        for name in analysis.fact(_unit_names) if self.units is None else self.units:
             block = Block.find(model, name)
             weights = [p for p in block.module.parameters() if p in free]
-            if block.span or not weights or not _stands_alone(block, survey):
+            if block.span or not weights or not _stands_alone(block, analysis):
                 raise Declined(f"{name} is no module with weights that only it uses.", "rejected")
             for weight in weights:
                 del free[weight]
             units.append(Unit(name, block.module, _of_one_type(weights)))
         return [Unit("", None, _of_one_type(list(free))), *units]
 
-    def describe(self, survey: Survey) -> str:
-        root, *units = self._units(survey)
+    def describe(self, analysis: Analysis) -> str:
+        root, *units = self._units(analysis)
         sizes = [sum(map(size_of, unit.weights)) for unit in units]
         held = sum(map(size_of, root.weights))
         return (
-            f"Spreads {format_size(held + sum(sizes))} of weights over {survey.ranks} ranks. Gathers "
+            f"Spreads {format_size(held + sum(sizes))} of weights over {analysis.ranks} ranks. Gathers "
             f"{counted(len(units), 'unit')} of up to {format_size(max(sizes, default=0))} in turn, and "
             f"{format_size(held)} for the whole pass."
         )
 
-    def numerics(self, survey: Survey) -> Numerics:
+    def numerics(self, analysis: Analysis) -> Numerics:
         return "reordered_sums"
 
 
-def _shardable(survey: Survey) -> list[Tensor]:
+def _shardable(analysis: Analysis) -> list[Tensor]:
     """The rest stay whole on every rank."""
-    model, seen = survey.workload.model, survey.seen
+    model, profile = analysis.workload.model, analysis.profile
     recurrent = {p for m in model.modules() if isinstance(m, nn.RNNBase) for p in m.parameters()}
-    whole = recurrent | seen.sparse_gradients | seen.written_parameters | seen.hooked
+    whole = recurrent | profile.sparse_gradients | profile.written_parameters | profile.hooked
     return [
         parameter
         for parameter in model.parameters()
@@ -107,27 +107,27 @@ def _of_one_type(weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(w for w in weights if not w.requires_grad or w.dtype == sizes.most_common(1)[0][0])
 
 
-def _stands_alone(block: Block, survey: Survey) -> bool:
+def _stands_alone(block: Block, analysis: Analysis) -> bool:
     """Whether FSDP2's hooks on the module come before every use of its weights."""
-    calls, own = survey.partitioner.calls_of(block), set(survey.partitioner.own_weights(block))
+    calls, own = analysis.partitioner.calls_of(block), set(analysis.partitioner.own_weights(block))
     inside = block.modules()
-    used = [p for p in block.module.parameters() if p in survey.seen.reads]
-    tied = any(not survey.fact(_owners)[p] <= inside for p in block.module.parameters())
-    return bool(calls) and own.issuperset(used) and not tied and not survey.effects(block).inputs
+    used = [p for p in block.module.parameters() if p in analysis.profile.reads]
+    tied = any(not analysis.fact(_owners)[p] <= inside for p in block.module.parameters())
+    return bool(calls) and own.issuperset(used) and not tied and not analysis.effects(block).inputs
 
 
-def _owners(survey: Survey) -> dict[Tensor, set[nn.Module]]:
+def _owners(analysis: Analysis) -> dict[Tensor, set[nn.Module]]:
     owners: dict[Tensor, set[nn.Module]] = {}
-    for module in survey.workload.model.modules():
+    for module in analysis.workload.model.modules():
         for parameter in module.parameters(recurse=False):
             owners.setdefault(parameter, set()).add(module)
     return owners
 
 
-def _unit_names(survey: Survey) -> list[str]:
-    model, shardable = survey.workload.model, set(_shardable(survey))
+def _unit_names(analysis: Analysis) -> list[str]:
+    model, shardable = analysis.workload.model, set(_shardable(analysis))
     total = sum(map(size_of, shardable))
-    reads = survey.seen.reads
+    reads = analysis.profile.reads
     # The head's backward follows its forward at once, so letting go of it in between gains nothing.
     head = max((p for p in reads if p in shardable and reads[p]), key=lambda p: max(reads[p]), default=None)
     visited: set[nn.Module] = set()
@@ -141,7 +141,7 @@ def _unit_names(survey: Survey) -> list[str]:
         children = [Block(f"{block.path}.{n}".lstrip("."), m) for n, m in block.module.named_children()]
         is_head = any(weight is head for weight in weights)
         small = size <= min(total * _LARGEST_SHARE, _LARGEST_BYTES) or not children
-        if block.path and small and not is_head and _stands_alone(block, survey):
+        if block.path and small and not is_head and _stands_alone(block, analysis):
             yield block.path
             return
         for child in children:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from leanstep.engine.step import Step
-from leanstep.engine.update import default_slice_bytes
-from leanstep.plans import Plan
-from leanstep.report import Numerics
+from leanstep.analysis.analysis import Analysis
+from leanstep.core.figures import Numerics
+from leanstep.core.plans import Plan
+from leanstep.runtime.step import Step
+from leanstep.runtime.update import default_slice_bytes
 from leanstep.strategies.base import Strategy, require_slices
-from leanstep.survey.survey import Survey
 from leanstep.units import format_size
 
 
@@ -28,34 +28,38 @@ class LeanUpdate(Strategy):
             raise ValueError("slice_bytes must be positive")
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        require_slices(survey)
-        fused = _can_fuse(survey)
-        return [[cls(fused), cls(fused, default_slice_bytes(survey.workload.parameters()) // 4)]]
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        require_slices(analysis)
+        fused = _can_fuse(analysis)
+        return [[cls(fused), cls(fused, default_slice_bytes(analysis.workload.parameters()) // 4)]]
 
-    def conflict(self, plan: Plan, survey: Survey) -> str:
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
         return (
             "this optimizer has no fused kernel for these gradients"
-            if self.fused and not _can_fuse(survey)
+            if self.fused and not _can_fuse(analysis)
             else ""
         )
 
-    def apply(self, step: Step, survey: Survey) -> None:
-        require_slices(survey)
+    def apply(self, step: Step, analysis: Analysis) -> None:
+        require_slices(analysis)
         step.update.in_parts, step.update.fused = True, self.fused
         step.update.slice_bytes = self.slice_bytes or step.update.slice_bytes
 
-    def describe(self, survey: Survey) -> str:
+    def describe(self, analysis: Analysis) -> str:
         if self.fused:
             return "A fused update, which needs no temporary."
-        size = self.slice_bytes or default_slice_bytes(survey.workload.parameters())
+        size = self.slice_bytes or default_slice_bytes(analysis.workload.parameters())
         return f"Updates {format_size(size)} of weights at a time."
 
-    def numerics(self, survey: Survey) -> Numerics:
+    def numerics(self, analysis: Analysis) -> Numerics:
         return "reordered_sums" if self.fused else "identical"
 
 
-def _can_fuse(survey: Survey) -> bool:
+def _can_fuse(analysis: Analysis) -> bool:
     # The fused kernels round half-precision weights differently.
-    full = all(p.element_size() >= 4 for p in survey.workload.parameters() if p.requires_grad)
-    return survey.traits.fusable and (full or survey.hardware.is_cuda) and not survey.seen.sparse_gradients
+    full = all(p.element_size() >= 4 for p in analysis.workload.parameters() if p.requires_grad)
+    return (
+        analysis.traits.fusable
+        and (full or analysis.hardware.is_cuda)
+        and not analysis.profile.sparse_gradients
+    )

@@ -7,15 +7,15 @@ from typing import Self
 
 from torch import Tensor
 
-from leanstep.engine.device import size_of
-from leanstep.engine.step import Step
+from leanstep.analysis.analysis import Analysis
+from leanstep.backends.backend import size_of
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy, require_host, require_slices
-from leanstep.survey.survey import Survey
 from leanstep.units import KIB, format_size
 
 _SMALLEST = 32 * KIB  # below this, the copies cost more than the memory is worth
 _GOLDEN = (5**0.5 - 1) / 2
-_RUNGS = 40
+_LEVELS = 40
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class OptimizerOffload(Strategy):
     role = "dial"
     touches_gradients = False
     places_state = True
-    reluctance = 1.04  # the host must wait for the last copy of each step
+    penalty = 1.04  # the host must wait for the last copy of each step
 
     share: float = 1.0
 
@@ -33,17 +33,17 @@ class OptimizerOffload(Strategy):
             raise ValueError("share must be above 0 and at most 1")
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        require_host(survey)
-        require_slices(survey)
-        if not survey.traits.state_copies or not survey.fact(_order):
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        require_host(analysis)
+        require_slices(analysis)
+        if not analysis.traits.state_copies or not analysis.fact(_order):
             raise Declined("The optimizer keeps no state worth moving.")
-        rungs = [cls(rung / _RUNGS) for rung in range(1, _RUNGS + 1)]
-        return [list({rung.reach(survey): rung for rung in rungs}.values())]
+        levels = [cls(level / _LEVELS) for level in range(1, _LEVELS + 1)]
+        return [list({level.estimated_saving(analysis): level for level in levels}.values())]
 
-    def _moved(self, survey: Survey) -> dict[Tensor, int]:
+    def _moved(self, analysis: Analysis) -> dict[Tensor, int]:
         """How many of each parameter's state tensors go. A huge table may send only one of its two."""
-        order, copies = survey.fact(_order), _copies(survey)
+        order, copies = analysis.fact(_order), _copies(analysis)
         wanted, moved = self.share * copies * sum(map(size_of, order)), {}
         for parameter in order:
             if wanted > 0:
@@ -51,37 +51,35 @@ class OptimizerOffload(Strategy):
                 wanted -= moved[parameter] * size_of(parameter)
         return moved
 
-    def apply(self, step: Step, survey: Survey) -> None:
-        require_slices(survey)
-        moved, copies = self._moved(survey), _copies(survey)
+    def apply(self, step: Step, analysis: Analysis) -> None:
+        require_slices(analysis)
+        moved, copies = self._moved(analysis), _copies(analysis)
         step.update.in_parts = True
         step.update.state_on_host |= moved.keys()
         step.update.state_kept = {
             parameter: copies - count for parameter, count in moved.items() if count < copies
         }
 
-    def reach(self, survey: Survey) -> float:
-        return sum(size_of(parameter) * count for parameter, count in self._moved(survey).items())
+    def estimated_saving(self, analysis: Analysis) -> float:
+        return sum(size_of(parameter) * count for parameter, count in self._moved(analysis).items())
 
-    def describe(self, survey: Survey) -> str:
-        whole = sum(map(size_of, survey.seen.gradient_order)) * _copies(survey)
-        return (
-            f"Keeps {format_size(self.reach(survey))} of {format_size(whole)} of optimizer state on the host."
-        )
+    def describe(self, analysis: Analysis) -> str:
+        whole = sum(map(size_of, analysis.profile.gradient_order)) * _copies(analysis)
+        return f"Keeps {format_size(self.estimated_saving(analysis))} of {format_size(whole)} of optimizer state on the host."
 
 
-def _copies(survey: Survey) -> int:
-    return max(1, round(survey.traits.state_copies))
+def _copies(analysis: Analysis) -> int:
+    return max(1, round(analysis.traits.state_copies))
 
 
-def _order(survey: Survey) -> list[Tensor]:
+def _order(analysis: Analysis) -> list[Tensor]:
     """Any prefix is spread evenly over the backward pass, which keeps the link evenly busy.
 
     What completes at the very end comes last, as nothing is left to hide its copies behind.
     """
-    seen = survey.seen
-    optimized = {p for group in survey.workload.optimizer.param_groups for p in group["params"]}
-    movable = [p for p in seen.gradient_order if p in optimized and size_of(p) >= _SMALLEST]
-    movable = [p for p in movable if p not in seen.sparse_gradients]
+    profile = analysis.profile
+    optimized = {p for group in analysis.workload.optimizer.param_groups for p in group["params"]}
+    movable = [p for p in profile.gradient_order if p in optimized and size_of(p) >= _SMALLEST]
+    movable = [p for p in movable if p not in profile.sparse_gradients]
     spread = sorted(range(len(movable) - 1), key=lambda index: index * _GOLDEN % 1)
     return [movable[index] for index in spread] + movable[-1:]

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from leanstep.engine.step import Step
-from leanstep.plans import Plan
+from leanstep.analysis.analysis import Analysis
+from leanstep.core.plans import Plan
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Strategy
-from leanstep.survey.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,10 @@ class SetToNone(Strategy):
     enabled: bool = True
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         return [[cls()]]
 
-    def conflict(self, plan: Plan, survey: Survey) -> str:
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
         others = plan.strategies.keys() & {
             "lean_update",
             "update_in_backward",
@@ -31,8 +31,8 @@ class SetToNone(Strategy):
         }
         return f"{min(others)} frees the gradients" if others and not self.enabled else ""
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         step.zero_fills_gradients = not self.enabled
 
-    def describe(self, survey: Survey) -> str:
+    def describe(self, analysis: Analysis) -> str:
         return "Already torch's default. Shown against zero-filled gradients, and not counted."

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from leanstep.analysis.analysis import Analysis
+from leanstep.backends.backend import size_of
+from leanstep.core.plans import Plan
 from leanstep.distributed.shards import RowUpdater
 from leanstep.distributed.step import SharedStep
-from leanstep.engine.device import size_of
-from leanstep.engine.step import Step
-from leanstep.plans import Plan
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy, require_slices
-from leanstep.survey.survey import Survey
 from leanstep.units import format_size
 
 _FEWEST_ELEMENTS = 1024  # below this, a collective costs more than the memory is worth
@@ -27,27 +27,27 @@ class ShardedOptimizer(Strategy):
     places_state = True
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        if survey.ranks == 1:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if analysis.ranks == 1:
             raise Declined("There is one rank.")
-        require_slices(survey)
-        if not survey.traits.state_copies or not _sharded(survey):
+        require_slices(analysis)
+        if not analysis.traits.state_copies or not _sharded(analysis):
             raise Declined("The optimizer keeps no state worth sharding.")
         return [[cls()]]
 
-    def conflict(self, plan: Plan, survey: Survey) -> str:
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
         return "fsdp shards the optimizer's state already" if "fsdp" in plan else ""
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         assert isinstance(step, SharedStep)
-        require_slices(survey)
-        step.ranks.split_state = _sharded(survey)
+        require_slices(analysis)
+        step.ranks.split_state = _sharded(analysis)
         step.make_updater = partial(_updater, step)
 
-    def describe(self, survey: Survey) -> str:
-        size = format_size(sum(map(size_of, _sharded(survey))) * survey.traits.state_copies)
+    def describe(self, analysis: Analysis) -> str:
+        size = format_size(sum(map(size_of, _sharded(analysis))) * analysis.traits.state_copies)
         return (
-            f"Spreads {size} of optimizer state over {survey.ranks} ranks, which exchange the updated rows."
+            f"Spreads {size} of optimizer state over {analysis.ranks} ranks, which exchange the updated rows."
         )
 
 
@@ -55,14 +55,14 @@ def _updater(step: SharedStep, *arguments: Any) -> RowUpdater:
     return RowUpdater(step.ranks.group, step.ranks.split_state, *arguments)
 
 
-def _sharded(survey: Survey) -> list[Tensor]:
-    optimized = {p for group in survey.workload.optimizer.param_groups for p in group["params"]}
+def _sharded(analysis: Analysis) -> list[Tensor]:
+    optimized = {p for group in analysis.workload.optimizer.param_groups for p in group["params"]}
     return [
         parameter
-        for parameter in survey.workload.model.parameters()
+        for parameter in analysis.workload.model.parameters()
         if parameter in optimized
         and parameter.numel() >= _FEWEST_ELEMENTS
-        and len(parameter) >= survey.ranks
+        and len(parameter) >= analysis.ranks
         and parameter.is_contiguous()
-        and parameter not in survey.seen.sparse_gradients
+        and parameter not in analysis.profile.sparse_gradients
     ]

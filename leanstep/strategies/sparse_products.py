@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
-from leanstep.engine.blocks import Block, Forward
-from leanstep.engine.step import Step
-from leanstep.report import Numerics
+from leanstep.analysis.analysis import Analysis
+from leanstep.core.figures import Numerics
+from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy
-from leanstep.survey.survey import Survey
 
 _ELEMENTS_AT_ONCE = 2**22
 
@@ -26,12 +26,12 @@ class SparseProducts(Strategy):
     layer = 1
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        if not survey.seen.sparse_products:
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if not analysis.profile.sparse_products:
             raise Declined("The step has no torch.sparse.mm on a matrix that needs a gradient.")
         return [[cls()]]
 
-    def apply(self, step: Step, survey: Survey) -> None:
+    def apply(self, step: Step, analysis: Analysis) -> None:
         def wrap(forward: Forward) -> Forward:
             def run(*args: Any, **kwargs: Any) -> Any:
                 with _Products():
@@ -40,17 +40,17 @@ class SparseProducts(Strategy):
             return run
 
         # On the module itself, so that a recomputation takes the same path.
-        for name, module in survey.workload.model.named_modules():
-            if module in survey.seen.sparse_products:
+        for name, module in analysis.workload.model.named_modules():
+            if module in analysis.profile.sparse_products:
                 step.wrap(Block(name, module), wrap)
-        if None in survey.seen.sparse_products:
+        if None in analysis.profile.sparse_products:
             step.around_forward.append(_Products)
             step.has_modes = True
 
-    def describe(self, survey: Survey) -> str:
+    def describe(self, analysis: Analysis) -> str:
         return "The gradient of torch.sparse.mm is computed only where the matrix has entries."
 
-    def numerics(self, survey: Survey) -> Numerics:
+    def numerics(self, analysis: Analysis) -> Numerics:
         return "reordered_sums"
 
 

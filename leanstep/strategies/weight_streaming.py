@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from leanstep import marks
-from leanstep.engine import internals
-from leanstep.engine.blocks import Block, Forward
-from leanstep.engine.device import Token, size_of
-from leanstep.engine.recompute import Recomputation
-from leanstep.engine.step import Step
-from leanstep.engine.weak import weakly
-from leanstep.plans import Plan
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.backends.backend import Event, size_of
+from leanstep.core import tracer
+from leanstep.core.plans import Plan
+from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.step import Step
+from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import Declined, Strategy, counted, require_host, require_slices
-from leanstep.survey.survey import Survey
+from leanstep.strategies.recomputation.blocks import Recomputation
 from leanstep.units import format_size
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -34,57 +34,57 @@ class WeightStreaming(Strategy):
     layer = 2
     helps_evaluation = True
     places_state = True
-    reluctance = 1.1  # the model is no longer on the device between steps
+    penalty = 1.1  # the model is no longer on the device between steps
 
     blocks: list[str] | None = None  # None: every block that is found
     prefetch: bool = True
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        require_host(survey)
-        blocks = survey.fact(_blocks)
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        require_host(analysis)
+        blocks = analysis.fact(_blocks)
         if not blocks:
             raise Declined("No block has weights that only it uses.")
-        if any(p.requires_grad for block in blocks for p in _weights(block, survey)):
-            require_slices(survey)
+        if any(p.requires_grad for block in blocks for p in _weights(block, analysis)):
+            require_slices(analysis)
         # Spread out, so that a resident block's arithmetic hides the next one's upload.
         order = sorted(range(len(blocks)), key=lambda index: (index + 1) * _GOLDEN % 1)
-        rungs = [cls([blocks[i].name for i in sorted(order[:count])]) for count in range(1, len(blocks) + 1)]
-        return [[*rungs, replace(rungs[-1], prefetch=False)]]
+        levels = [cls([blocks[i].name for i in sorted(order[:count])]) for count in range(1, len(blocks) + 1)]
+        return [[*levels, replace(levels[-1], prefetch=False)]]
 
-    def _chosen(self, survey: Survey) -> list[Block]:
-        return survey.fact(_blocks) if self.blocks is None else list(map(survey.block, self.blocks))
+    def _chosen(self, analysis: Analysis) -> list[Block]:
+        return analysis.fact(_blocks) if self.blocks is None else list(map(analysis.block, self.blocks))
 
-    def reach(self, survey: Survey) -> float:
-        sizes = [sum(map(size_of, _weights(block, survey))) for block in self._chosen(survey)]
+    def estimated_saving(self, analysis: Analysis) -> float:
+        sizes = [sum(map(size_of, _weights(block, analysis))) for block in self._chosen(analysis)]
         return sum(sizes) + (0 if self.prefetch else max(sizes, default=0))
 
-    def conflict(self, plan: Plan, survey: Survey) -> str:
-        if survey.ranks > 1:
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
+        if analysis.ranks > 1:
             return "gradients on the host cannot be reduced across ranks"
-        return next(filter(None, map(survey.partitioner.obstacle, self._chosen(survey))), "")
+        return next(filter(None, map(analysis.partitioner.obstacle, self._chosen(analysis))), "")
 
-    def apply(self, step: Step, survey: Survey) -> None:
-        blocks = self._chosen(survey)
-        weights = {block: _weights(block, survey) for block in blocks}
+    def apply(self, step: Step, analysis: Analysis) -> None:
+        blocks = self._chosen(analysis)
+        weights = {block: _weights(block, analysis) for block in blocks}
         calls = sorted(
-            (call.start, i) for i, block in enumerate(blocks) for call in survey.partitioner.calls_of(block)
+            (call.start, i) for i, block in enumerate(blocks) for call in analysis.partitioner.calls_of(block)
         )
         streamer = _Streamer(step, weights, [blocks[i] for _, i in calls] if self.prefetch else [])
-        step.around_piece.append(streamer.piece)
+        step.around_micro_batch.append(streamer.micro_batch)
         # Backward needs the weights again, and recomputing is what lets them go in between.
         recomputation = Recomputation(step, self.name)
         for block in blocks:
             step.wrap(block, lambda forward, block=block: partial(streamer.run, block, forward))  # type: ignore[misc]
-            recomputation.add(block, survey.effects(block))
+            recomputation.add(block, analysis.effects(block))
             step.weights_on_host.update(weights[block])
         if any(p.requires_grad for p in step.weights_on_host):
-            require_slices(survey)
+            require_slices(analysis)
             step.update.in_parts = True
 
-    def describe(self, survey: Survey) -> str:
-        blocks = self._chosen(survey)
-        size = sum(size_of(p) for block in blocks for p in _weights(block, survey))
+    def describe(self, analysis: Analysis) -> str:
+        blocks = self._chosen(analysis)
+        size = sum(size_of(p) for block in blocks for p in _weights(block, analysis))
         return (
             f"Keeps {format_size(size)} of weights on the host, with their optimizer state, "
             f"and recomputes those {counted(len(blocks), 'block')}."
@@ -96,23 +96,23 @@ class WeightStreaming(Strategy):
         return [replace(self, blocks=half) for half in (blocks[:middle], blocks[middle:])] if middle else []
 
 
-def _blocks(survey: Survey) -> list[Block]:
-    return survey.partitioner.weight_blocks()
+def _blocks(analysis: Analysis) -> list[Block]:
+    return analysis.partitioner.weight_blocks()
 
 
-def _weights(block: Block, survey: Survey) -> list[Tensor]:
-    own = [p for p in survey.partitioner.own_weights(block) if type(p) is torch.nn.Parameter]
-    own = [p for p in own if p not in survey.seen.hooked]  # the hooks would not fire
+def _weights(block: Block, analysis: Analysis) -> list[Tensor]:
+    own = [p for p in analysis.partitioner.own_weights(block) if type(p) is torch.nn.Parameter]
+    own = [p for p in own if p not in analysis.profile.hooked]  # the hooks would not fire
     total = sum(map(size_of, own))
     return [p for p in own if p.dim() and size_of(p) >= total * _SMALLEST_SHARE]
 
 
 class _Streamer:
     def __init__(self, step: Step, weights: dict[Block, list[Tensor]], order: list[Block]) -> None:
-        self.step, self.device, self._weights, self._order = step, step.device, weights, order
+        self.step, self.backend, self._weights, self._order = step, step.backend, weights, order
         self._homes = {
             block: [
-                (internals.own_parameters(module), name, parameter)
+                (_torch.own_parameters(module), name, parameter)
                 for module in block.modules()
                 for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
                 if any(parameter is weight for weight in weights[block])
@@ -120,14 +120,14 @@ class _Streamer:
             for block in weights
         }
         self._host_gradients: dict[Tensor, Tensor] = {}
-        self._saved: dict[Tensor, Token] = {}  # when each host gradient has arrived
-        self._coming: dict[Block, tuple[dict[Tensor, Tensor], Token]] = {}
-        self._visitors: dict[Tensor, Tensor] = {}  # from the recomputation, for the update
+        self._saved: dict[Tensor, Event] = {}  # when each host gradient has arrived
+        self._coming: dict[Block, tuple[dict[Tensor, Tensor], Event]] = {}
+        self._device_copies: dict[Tensor, Tensor] = {}  # from the recomputation, for the update
         self._open_uses: Counter[Tensor] = Counter()
         self._position = -1
 
     @contextmanager
-    def piece(self) -> Iterator[None]:
+    def micro_batch(self) -> Iterator[None]:
         self._position = -1
         if self._order:
             self._prefetch(self._order[0])
@@ -135,27 +135,27 @@ class _Streamer:
             yield
         finally:
             self._drop_prefetched()
-            self._visitors.clear()
+            self._device_copies.clear()
             self._open_uses.clear()
 
     def _drop_prefetched(self) -> None:
-        for _, token in self._coming.values():
-            self.device.wait(token)
+        for _, event in self._coming.values():
+            self.backend.wait(event)
         self._coming.clear()
 
     def _prefetch(self, block: Block) -> None:
-        copies = {p: marks.label(self.device.empty_like(p), "parameters") for p in self._weights[block]}
-        with torch.no_grad(), self.device.lane("weights", after=self.device.signal()):
+        copies = {p: tracer.label(self.backend.empty_like(p), "parameters") for p in self._weights[block]}
+        with torch.no_grad(), self.backend.stream("weights", after=self.backend.record_event()):
             for parameter, copy in copies.items():
                 copy.copy_(parameter, non_blocking=True)
-            self._coming[block] = copies, self.device.signal()
+            self._coming[block] = copies, self.backend.record_event()
 
     def _arrive(self, block: Block, backward: bool) -> dict[Tensor, Tensor]:
         if block not in self._coming:
             self._drop_prefetched()  # the order was not the traced one
             self._prefetch(block)
-        copies, token = self._coming.pop(block)
-        self.device.wait(token)
+        copies, event = self._coming.pop(block)
+        self.backend.wait(event)
         places = [index for index, other in enumerate(self._order) if other == block]
         if places:
             expected = self._position + (0 if backward else 1)
@@ -167,7 +167,7 @@ class _Streamer:
         return copies
 
     def run(self, block: Block, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        backward = internals.in_backward()
+        backward = _torch.in_backward()
         copies = self._arrive(block, backward)
         if not backward:
             self._trim(0)
@@ -176,7 +176,7 @@ class _Streamer:
                 if not backward:
                     self._open_uses[parameter] += 1
                 elif self._updates(parameter):
-                    self._visitors[parameter] = copy
+                    self._device_copies[parameter] = copy
                 anchor = torch.empty(0, device=copy.device, requires_grad=True)
                 copies[parameter] = _Visit.apply(anchor, [copy], weakly(_Streamer._receive, self, parameter))
         for table, name, parameter in self._homes[block]:
@@ -195,25 +195,25 @@ class _Streamer:
             updater.in_flight.trim(updater.backlog_bytes if limit is None else limit)
 
     def _receive(self, parameter: Tensor, gradient: Tensor) -> None:
-        device, updater = self.device, self.step.updater
+        backend, updater = self.backend, self.step.updater
         assert updater is not None
         self._open_uses[parameter] -= 1
         if gradient.stride() != parameter.stride():
-            gradient = device.empty_like(parameter).copy_(gradient)
+            gradient = backend.empty_like(parameter).copy_(gradient)
         if parameter.grad is not None:
-            device.wait(self._saved.get(parameter))
-            gradient = device.empty_like(parameter).copy_(parameter.grad, non_blocking=True).add_(gradient)
-        marks.label(gradient, "gradients")
+            backend.wait(self._saved.get(parameter))
+            gradient = backend.empty_like(parameter).copy_(parameter.grad, non_blocking=True).add_(gradient)
+        tracer.label(gradient, "gradients")
         if self._updates(parameter) and not self._open_uses[parameter]:
-            updater.take(parameter, gradient, self._visitors.pop(parameter, None))
+            updater.take(parameter, gradient, self._device_copies.pop(parameter, None))
             return
-        self._visitors.pop(parameter, None)
+        self._device_copies.pop(parameter, None)
         if parameter not in self._host_gradients:
-            self._host_gradients[parameter] = device.host_like(parameter)
+            self._host_gradients[parameter] = backend.host_like(parameter)
         parameter.grad = self._host_gradients[parameter]
-        with device.lane("download", after=device.signal()):
+        with backend.stream("download", after=backend.record_event()):
             parameter.grad.copy_(gradient, non_blocking=True)
-            self._saved[parameter] = device.signal()
+            self._saved[parameter] = backend.record_event()
         updater.in_flight.hold(gradient, size_of(gradient), [self._saved[parameter]])
         self._trim()
 

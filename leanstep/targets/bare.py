@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanstep.errors import TraceError, UsageError
+from leanstep.core.errors import TraceError, UsageError
+from leanstep.core.trees import describe, leaves
+from leanstep.runtime.workload import Workload
 from leanstep.targets.candidates import (
     candidate_names,
     first_layer,
@@ -23,8 +25,6 @@ from leanstep.targets.loaded import Loaded, define_loss, loop_advice, make_optim
 from leanstep.targets.request import Input, Request, Target
 from leanstep.targets.syntax import read_names
 from leanstep.targets.user_code import explain, parse_file
-from leanstep.trees import describe, leaves
-from leanstep.workload import Workload
 
 _BATCH_SIZE = 8
 _LABEL_ARGUMENTS = ("labels", "targets", "target", "label", "y")

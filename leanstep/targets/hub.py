@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
+from leanstep.runtime.workload import Workload, default_loss
 from leanstep.targets.loaded import Loaded, loop_advice, make_optimizer, parse_dtype
 from leanstep.targets.request import Request
-from leanstep.workload import Workload, default_loss
 
 _BATCH_SIZE, _SEQ_LEN = 8, 512
 _AUDIO_SECONDS, _SAMPLE_RATE, _TRANSCRIPT_TOKENS = 10, 16_000, 128

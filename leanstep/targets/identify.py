@@ -5,7 +5,7 @@ import difflib
 import re
 from pathlib import Path
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
 from leanstep.targets.request import Target
 from leanstep.targets.syntax import bound_names, last_name, walk_scope
 from leanstep.targets.user_code import parse_file

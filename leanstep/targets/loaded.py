@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanstep.errors import UsageError
-from leanstep.trace import Trace
-from leanstep.workload import LossFn, Workload
+from leanstep.core.errors import UsageError
+from leanstep.core.trace import Trace
+from leanstep.runtime.workload import LossFn, Workload
 
 
 @dataclass

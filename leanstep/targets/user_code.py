@@ -12,7 +12,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from leanstep.errors import LeanstepError, UsageError
+from leanstep.core.errors import LeanstepError, UsageError
 
 _LIBRARY_ROOTS = (
     os.path.realpath(sysconfig.get_path("stdlib")) + os.sep,

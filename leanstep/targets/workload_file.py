@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
+from leanstep.core.trees import tensors_in
+from leanstep.runtime.workload import Workload, default_loss
 from leanstep.targets.importing import import_file
 from leanstep.targets.loaded import Loaded, loop_advice, make_optimizer
 from leanstep.targets.request import Request
-from leanstep.trees import tensors_in
-from leanstep.workload import Workload, default_loss
 
 _SIGNATURES = {
     "build_model": (),

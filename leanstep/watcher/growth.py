@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from leanstep.memory import internals
-from leanstep.report import Finding
-from leanstep.trace import Allocation
+from leanstep import _torch
+from leanstep.core.figures import Finding
+from leanstep.core.trace import Allocation
 from leanstep.units import format_size
 
 _RISES_IN_COUNT = 3
@@ -93,15 +93,15 @@ class Chains:
         self.carrier = ""  # the latest line to use a scalar's graph from an earlier forward pass
 
     def backward_ended(self) -> None:
-        self._after_backward, self.carrier = internals.next_node_number() - 1, ""
+        self._after_backward, self.carrier = _torch.next_node_number() - 1, ""
 
     def turn_began(self) -> None:
-        self._turn_start = internals.next_node_number()
+        self._turn_start = _torch.next_node_number()
 
     def see(self, operands: Iterable[Any]) -> None:
         """Call under a dispatch mode, before the operator runs and while gradients are recorded."""
         numbers = [
-            internals.node_number(operand.grad_fn)
+            _torch.node_number(operand.grad_fn)
             for operand in operands
             if isinstance(operand, torch.Tensor) and operand.requires_grad and _has_scalar_graph(operand)
         ]
@@ -110,7 +110,7 @@ class Chains:
         if min(numbers) < self._turn_start:
             self.carrier = self._line()
         if passes := max(self._passes.get(n, 0) + (n < self._after_backward) for n in numbers):
-            self._passes[internals.next_node_number() - 1] = passes
+            self._passes[_torch.next_node_number() - 1] = passes
             if len(self._passes) > _NODES_KEPT:
                 del self._passes[next(iter(self._passes))]
             if passes > self.longest:

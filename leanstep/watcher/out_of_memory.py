@@ -3,16 +3,16 @@
 import re
 from collections.abc import Mapping
 
-from leanstep.memory.nvml import CardMemory
-from leanstep.render.words import category_name
-from leanstep.report import Finding
+from leanstep.backends.nvml import CardMemory
+from leanstep.core.figures import Finding
+from leanstep.reporting.words import category_name
 from leanstep.units import format_size, parse_size
 
 _REQUEST = re.compile(r"tried to allocate (\d[\d.]* (?:bytes|[KMG]iB))", re.IGNORECASE)
 _NOTABLE_WASTE = 0.1  # with less, the next request would fail too, and the tensors are the cause
 _OFFLOAD = "A smaller batch will do little. `leanstep plan` on this script says what offloading saves."
 _REMEDIES = {
-    "activations": "Activations saved for backward are most of it. Recomputing or cutting the batch shrinks "
+    "activations": "Activations saved for backward are most of it. Recomputing or splitting the batch shrinks "
     "them: `leanstep plan` on this script says how far. In evaluation, use torch.no_grad().",
     "optimizer_state": _OFFLOAD,
     "parameters": _OFFLOAD,

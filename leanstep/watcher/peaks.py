@@ -4,10 +4,10 @@ from collections import Counter
 
 import torch
 
-from leanstep.hardware import Hardware
-from leanstep.memory.footprint import footprint, peak_bytes
-from leanstep.report import Footprint
-from leanstep.trace import Allocation, Trace
+from leanstep.core.figures import Footprint
+from leanstep.core.hardware import Hardware
+from leanstep.core.trace import Allocation, Trace
+from leanstep.tracing.footprint import footprint, peak_bytes
 
 UNATTRIBUTED = "unattributed"
 

@@ -5,12 +5,12 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from leanstep.memory.nvml import CardMemory
-from leanstep.render import words
-from leanstep.render.page import Cell, Drawing, Page
-from leanstep.render.terminal import draw_categories, draw_findings, draw_list, draw_tensors
-from leanstep.render.timeline import draw_timelines
-from leanstep.report import Finding, Footprint, TensorInfo
+from leanstep.backends.nvml import CardMemory
+from leanstep.core.figures import Finding, Footprint, TensorInfo
+from leanstep.reporting import words
+from leanstep.reporting.page import Cell, Drawing, Page
+from leanstep.reporting.terminal import draw_categories, draw_findings, draw_list, draw_tensors
+from leanstep.reporting.timeline import draw_timelines
 from leanstep.units import format_size
 
 WATCH_SCHEMA = 1

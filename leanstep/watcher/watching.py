@@ -17,19 +17,21 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from leanstep import marks
-from leanstep.engine.faults import is_out_of_memory
-from leanstep.errors import UsageError
-from leanstep.memory import higher_order, internals
-from leanstep.memory.attribution import Attribution
-from leanstep.memory.footprint import largest_tensors
-from leanstep.memory.nvml import read_card
-from leanstep.memory.recorder import record
-from leanstep.planner.findings import find
-from leanstep.render.words import phase_name
-from leanstep.report import Finding, Report
-from leanstep.trace import Allocation, Trace
-from leanstep.trees import tensors_in
+from leanstep import _torch
+from leanstep.backends.nvml import read_card
+from leanstep.core import tracer
+from leanstep.core.errors import UsageError
+from leanstep.core.faults import is_out_of_memory
+from leanstep.core.figures import Finding
+from leanstep.core.trace import Allocation, Trace
+from leanstep.core.trees import tensors_in
+from leanstep.reporting.findings import find
+from leanstep.reporting.report import Report
+from leanstep.reporting.words import phase_name
+from leanstep.tracing import higher_order
+from leanstep.tracing.attribution import Attribution
+from leanstep.tracing.footprint import largest_tensors
+from leanstep.tracing.recorder import record
 from leanstep.watcher.growth import Census, Chains, evaluation_finding, growth_finding
 from leanstep.watcher.out_of_memory import explain
 from leanstep.watcher.peaks import Peaks
@@ -98,7 +100,7 @@ class Watcher:
         return self._final
 
 
-class _OperatorMode(internals.TorchDispatchMode):
+class _OperatorMode(_torch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, session: "_Session") -> None:
@@ -150,7 +152,7 @@ class _Session:
 
     def _is_foreign(self) -> bool:
         """Global hooks also fire in other threads, in a loader's workers and in a trainer's planning."""
-        return (os.getpid(), threading.get_ident()) != self._owner or marks.simulated()
+        return (os.getpid(), threading.get_ident()) != self._owner or tracer.simulated()
 
     def _enter_phase(self, phase: str) -> None:
         if self._phase == "backward":
@@ -162,7 +164,7 @@ class _Session:
         self._recorder.note("phase", phase)
 
     def before_operator(self, args: Any) -> None:
-        in_backward = internals.backward_id() != -1
+        in_backward = _torch.backward_id() != -1
         if in_backward != (self._phase == "backward"):
             self._enter_phase("backward" if in_backward else "forward")
         if not in_backward and not self._depth and torch.is_grad_enabled():
@@ -172,7 +174,7 @@ class _Session:
             self._drop_history()
 
     def _before_module(self, module: nn.Module, args: Any) -> None:
-        if self._is_foreign() or internals.backward_id() != -1:
+        if self._is_foreign() or _torch.backward_id() != -1:
             return
         self._depth += 1
         if self._depth > 1 or next(module.parameters(), None) is None:
@@ -187,7 +189,7 @@ class _Session:
         self._models.add(module)
 
     def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._is_foreign() and internals.backward_id() == -1:
+        if not self._is_foreign() and _torch.backward_id() == -1:
             self._depth = max(0, self._depth - 1)
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

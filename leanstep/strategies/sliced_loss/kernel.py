@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from leanstep import marks
+from leanstep.core import tracer
 
 _ALIGNMENT = 64  # cuBLAS is several times slower on sizes that are no multiple of 8
 
@@ -35,13 +35,13 @@ class Tiling:
     def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Tiling"]]:
         """Each run of classes, with its tiling. Only full tiles are worth a compilation."""
         width = max(_ALIGNMENT, self.elements // max(rows, features) // _ALIGNMENT * _ALIGNMENT)
-        fuses = self.fuse is not None and not marks.simulated()
+        fuses = self.fuse is not None and not tracer.simulated()
         # Compiled kernels need no float32 copy of a tile, and fewer tiles spare the host.
         full = 2 * width if fuses and self.dtype != self.wide else width
         rest = classes - classes % full
         edges = sorted({*range(0, rest, full), *range(rest, classes, width), classes - classes % 8, classes})
         eager = replace(self, fuse=None)
-        for start, stop in marks.alike(list(pairwise(edges))):
+        for start, stop in tracer.alike(list(pairwise(edges))):
             yield slice(start, stop), self if fuses and stop - start == full else eager
 
     def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,7 +147,7 @@ class RowLosses(torch.autograd.Function):
         scaled = (low * scale.unsqueeze(1)).to(tiling.dtype) if wants_weight else low
         sink = tiling.sink(ctx.weight) if wants_weight else None
         to_weight = (
-            marks.label(torch.empty_like(weight), "gradients") if wants_weight and sink is None else sink
+            tracer.label(torch.empty_like(weight), "gradients") if wants_weight and sink is None else sink
         )
         to_hidden = torch.empty_like(low, dtype=tiling.wide) if wants_hidden else None
         to_bias = torch.empty_like(bias) if wants_bias else None

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from leanstep import trees
-from leanstep.engine import internals
-from leanstep.engine.denominators import LABEL_LOSSES, label_count, loss_arguments
-from leanstep.engine.faults import PlanViolation
+from leanstep import _torch
+from leanstep.core import trees
+from leanstep.core.faults import PlanViolation
+from leanstep.runtime.normalisers import LABEL_LOSSES, label_count, loss_arguments
 from leanstep.strategies.sliced_loss.kernel import RowLosses, Tiling
 
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
@@ -92,7 +92,7 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name in _METADATA or (name == "__get__" and func.__self__.__name__ in _ATTRIBUTES):
-            with internals.plain_tensor_functions():
+            with _torch.plain_tensor_functions():
                 return func(*args, **kwargs)
         lazy = args[0] if args else kwargs.get("input")
         alone = sum(isinstance(leaf, cls) for leaf in trees.leaves((args, kwargs)).values()) == 1
@@ -115,7 +115,7 @@ class LazyLogits(Tensor):
 
 
 def _check_unchanged(head: Head) -> None:
-    if any(internals.version(tensor) != version for tensor, version in head.versions):
+    if any(_torch.version(tensor) != version for tensor, version in head.versions):
         raise PlanViolation("sliced_loss", "the head's input is changed in place before the loss")
 
 
@@ -123,7 +123,7 @@ def _follow(lazy: LazyLogits, func: Any, name: str, args: Any, kwargs: dict[str,
     hidden, axis, dtype, logged = lazy.hidden, lazy.axis, lazy.dtype, lazy.is_log_probability
     last, classes = axis == hidden.dim() - 1, len(lazy.head.weight)
     if name in _RESHAPES | _SWAPS | _CASTS:
-        with internals.plain_tensor_functions():
+        with _torch.plain_tensor_functions():
             # One element with no strides: the operator's checks run, and nothing is allocated.
             tiny = hidden.new_empty([1] * hidden.dim(), dtype=dtype, requires_grad=False)
             outline = func(tiny if name in _CASTS else tiny.expand(lazy.shape), *args, **kwargs)

@@ -10,18 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from leanstep import marks
-from leanstep.engine import internals
-from leanstep.engine.blocks import Block, Forward, patched, wrapped_forwards
-from leanstep.engine.denominators import LABEL_LOSSES, loss_arguments
-from leanstep.engine.faults import PlanViolation
-from leanstep.engine.step import Step
-from leanstep.engine.weak import weakly
-from leanstep.report import Numerics
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.core import tracer
+from leanstep.core.faults import PlanViolation
+from leanstep.core.figures import Numerics
+from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.runtime.normalisers import LABEL_LOSSES, loss_arguments
+from leanstep.runtime.step import Step
+from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.sliced_loss.kernel import Lookup, Tiling
 from leanstep.strategies.sliced_loss.logits import Head, LazyLogits, autocast_now
-from leanstep.survey.survey import Survey
 from leanstep.units import format_size
 
 _FEWEST_CLASSES = 128
@@ -52,8 +52,8 @@ class SlicedLoss(Strategy):
             raise ValueError("tile must be positive")
 
     @classmethod
-    def ladders(cls, survey: Survey) -> Sequence[Sequence[Self]]:
-        pattern = survey.fact(_find)
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        pattern = analysis.fact(_find)
         if not pattern.weights:
             raise Declined("The loss is no cross-entropy over a wide linear head.")
         if pattern.obstacle:
@@ -61,16 +61,16 @@ class SlicedLoss(Strategy):
         tile = _default_tile(pattern)
         return [[cls(tile), cls(tile // 8)]]
 
-    def apply(self, step: Step, survey: Survey) -> None:
-        pattern = survey.fact(_find)
-        _install(step, pattern, self.tile or _default_tile(pattern), survey.seen.looked_up)
+    def apply(self, step: Step, analysis: Analysis) -> None:
+        pattern = analysis.fact(_find)
+        _install(step, pattern, self.tile or _default_tile(pattern), analysis.profile.looked_up)
 
-    def describe(self, survey: Survey) -> str:
-        pattern = survey.fact(_find)
+    def describe(self, analysis: Analysis) -> str:
+        pattern = analysis.fact(_find)
         held = min(self.tile or _default_tile(pattern), pattern.logits)
         return f"Holds {format_size(4 * held)} of {format_size(4 * pattern.logits)} of logits at a time."
 
-    def numerics(self, survey: Survey) -> Numerics:
+    def numerics(self, analysis: Analysis) -> Numerics:
         return "reordered_sums"
 
 
@@ -83,8 +83,8 @@ def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tenso
     if func is F.linear:
         named = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
         hidden, weight, bias = named["input"], named["weight"], named.get("bias")
-    elif func in _MATMULS and len(args) == 2 and not kwargs and args[1]._base is not None:
-        hidden, weight, bias = args[0], args[1]._base, None
+    elif func in _MATMULS and len(args) == 2 and not kwargs and _torch.base_of(args[1]) is not args[1]:
+        hidden, weight, bias = args[0], _torch.base_of(args[1]), None
         same = args[1].shape == weight.shape[::-1] and args[1].stride() == weight.stride()[::-1]
         if not same or args[1].requires_grad != weight.requires_grad:
             return None
@@ -114,14 +114,14 @@ class _Heads(TorchFunctionMode):
         casts = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
         head = Head(
-            weight, bias, replace(self._tiling, dtype=dtype), versions=[(hidden, internals.version(hidden))]
+            weight, bias, replace(self._tiling, dtype=dtype), versions=[(hidden, _torch.version(hidden))]
         )
         if self._heads is not None:
             self._heads.append(head)
         recording = torch.is_grad_enabled()
 
         def compute() -> Tensor:
-            with scope(), torch.set_grad_enabled(recording), internals.no_function_modes():
+            with scope(), torch.set_grad_enabled(recording), _torch.no_function_modes():
                 return func(*args, **kwargs)
 
         return LazyLogits.make(head, hidden, hidden.dim() - 1, dtype, compute)
@@ -135,10 +135,10 @@ class _Heads(TorchFunctionMode):
 
 def _gradient_sink(step: Step, tied: set[Tensor], weight: Tensor) -> Tensor | None:
     """A tied table gets one gradient that the head and the embedding both add to."""
-    if not step.own_backward or step.ranks.count > 1 or internals.has_gradient_hooks(weight):
+    if not step.own_backward or step.ranks.count > 1 or _torch.has_gradient_hooks(weight):
         return None
     if weight.grad is None and weight in tied:
-        weight.grad = marks.label(torch.zeros_like(weight), "gradients")
+        weight.grad = tracer.label(torch.zeros_like(weight), "gradients")
     return weight.grad
 
 
@@ -146,7 +146,7 @@ def _install(
     step: Step, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[Head] | None = None
 ) -> None:
     sink = weakly(_gradient_sink, step, tied)
-    tiling = Tiling(tile, torch.float32, step.device.hardware.is_cuda, sink)
+    tiling = Tiling(tile, torch.float32, step.backend.hardware.is_cuda, sink)
 
     def mode() -> _Heads:
         return _Heads(step.ranks.in_use(pattern.weights), replace(tiling, fuse=step.fuse), heads)
@@ -203,19 +203,19 @@ class _Search(TorchFunctionMode):
         return result
 
 
-def _find(survey: Survey) -> _Pattern:
-    workload, search = survey.workload, _Search()
+def _find(analysis: Analysis) -> _Pattern:
+    workload, search = analysis.workload, _Search()
     pattern = search.pattern
-    if not survey.seen.operators & {"nll_loss_forward", "nll_loss2d_forward"}:
+    if not analysis.profile.operators & {"nll_loss_forward", "nll_loss2d_forward"}:
         return pattern
     wrappers = {
         Block(name, module): [lambda forward, module=module: partial(search.inside, module, forward)]
         for name, module in workload.model.named_modules()
     }
     with (
-        survey.world(workload.batch) as run,
+        analysis.world(workload.batch) as run,
         torch.enable_grad(),
-        survey.seen.sparing(),
+        analysis.profile.sparing(),
         patched(wrapped_forwards(wrappers)),
     ):
         run.step.forward(run.batch, search)
@@ -223,7 +223,7 @@ def _find(survey: Survey) -> _Pattern:
         return pattern
     pattern.users = set().union(*(search.users[weight] for weight in pattern.weights))
     heads: list[Head] = []
-    with survey.world(workload.batch) as run, torch.enable_grad(), survey.seen.sparing():
+    with analysis.world(workload.batch) as run, torch.enable_grad(), analysis.profile.sparing():
         _install(run.step, pattern, _LARGEST_TILE, set(), heads)
         with patched(wrapped_forwards(run.step.wrappers)):
             try:

@@ -28,9 +28,9 @@ class _Home:
 
 
 def advise(step: Captured, options: list[str]) -> str:
-    habits = step.habits
-    home = None if habits.uses_accelerate else _find_home(step)
-    if habits.max_grad_norm is not None:
+    loop_profile = step.loop_profile
+    home = None if loop_profile.uses_accelerate else _find_home(step)
+    if loop_profile.max_grad_norm is not None:
         options = [*options, f"max_grad_norm={_clip_limit(step, home)}"]
     if home is not None:
         with contextlib.suppress(SyntaxError, _NoDiffError):
@@ -42,9 +42,9 @@ def advise(step: Captured, options: list[str]) -> str:
     ]
     if len(step.models) > 1:
         notes.append(f"The model is torch.nn.ModuleList([{', '.join(step.models)}]).")
-    for site in dict.fromkeys(str(stack[0]) for stack in habits.sites["gradients"]):
+    for site in dict.fromkeys(str(stack[0]) for stack in loop_profile.sites["gradients"]):
         notes.append(_USES_GRADIENTS.format(site))
-    if habits.uses_accelerate:
+    if loop_profile.uses_accelerate:
         notes.append("Leave out prepare(), and the Accelerator's precision and accumulation settings.")
         options = [*options, "accelerator=accelerator"]
     comments = "".join(f"# {note}\n" for note in notes)
@@ -53,7 +53,7 @@ def advise(step: Captured, options: list[str]) -> str:
 
 def _clip_limit(step: Captured, home: _Home | None) -> str:
     """The script's own setting, if the trainer is sure to see it; else its value in this run."""
-    site = step.habits.sites["clip"][0][0]
+    site = step.loop_profile.sites["clip"][0][0]
     calls = (node for node in ast.walk(site.path[-1]) if isinstance(node, ast.Call))
     call = next((call for call in calls if "clip_grad_norm" in ast.unparse(call.func)), None)
     given = [*call.args[1:2], *(k.value for k in call.keywords if k.arg == "max_norm")] if call else []
@@ -62,7 +62,7 @@ def _clip_limit(step: Captured, home: _Home | None) -> str:
         in_loop = set(bound_names(home.loop))
         if all(here.get(n, 0) == there.get(n) and n not in in_loop for n in read_names(given[0])):
             return ast.unparse(given[0])
-    return repr(step.habits.max_grad_norm)
+    return repr(step.loop_profile.max_grad_norm)
 
 
 def _find_home(step: Captured) -> _Home | None:
@@ -176,7 +176,7 @@ class _Move:
 
     def _collect_and_step(self, batch: str) -> None:
         step, edits, backward = self.step, self.edits, self.step.forward.site
-        update = step.habits.sites["update"][0][0]
+        update = step.loop_profile.sites["update"][0][0]
         if update.code is not backward.code or (step.pieces > 1 and update.path[:-1] == backward.path[:-1]):
             raise _NoDiffError  # something out of sight decides when to update
         edits.replace(self.file, step.forward.start, f"{self.pieces}.append({batch})")
@@ -197,7 +197,7 @@ class _Move:
         edits.replace(self.file, update.path[-1], text)
 
     def _move_reads_per_piece(self, loop: ast.stmt | None, update: Site) -> None:
-        """The loss now exists once for each update, so what read it for each piece moves after the step."""
+        """The loss now exists once for each update, so what read it for each micro-batch moves after the step."""
         step = self.step
         after_update = {s for _, _, after in list(siblings(update))[:1] for s in after}
         moved = {*step.forward.statements, step.forward.site.path[-1]}
@@ -215,7 +215,7 @@ class _Move:
 
     def _remove_plumbing(self) -> None:
         """backward, clipping, the update, and clearing the gradients: the trainer does them all."""
-        sites = self.step.habits.sites
+        sites = self.step.loop_profile.sites
         own = self.step.forward.site
         for role in ("backward", "clip", "update", "plumbing"):
             for site in (stack[0] for stack in sites[role]):
@@ -230,9 +230,9 @@ class _Move:
     def _move_gradient_code(self) -> list[str]:
         """Whatever reads or changes gradients must now run inside the step."""
         step, own = self.step, self.step.forward.site
-        update = step.habits.sites["update"][0][0]
+        update = step.loop_profile.sites["update"][0][0]
         statements: dict[ast.stmt, None] = {}
-        for stack in step.habits.sites["gradients"]:
+        for stack in step.loop_profile.sites["gradients"]:
             site = next((site for site in stack if site.code is own.code), None)
             apart = [s for s in site.path if s not in (*own.path, *update.path)] if site else []
             if not apart or not self._can_move(apart[0]):
@@ -269,12 +269,12 @@ class _Move:
 
     def _note_what_changes(self) -> None:
         step, own = self.step, self.step.forward.site
-        update = step.habits.sites["update"][0][0]
-        for site in dict.fromkeys(str(stack[0]) for stack in step.habits.sites["spent gradients"]):
+        update = step.loop_profile.sites["update"][0][0]
+        for site in dict.fromkeys(str(stack[0]) for stack in step.loop_profile.sites["spent gradients"]):
             self.notes.append(f"This line also clears the gradients, so {site} will find None: remove it.")
         if step.joins:
             return
-        if step.habits.sets_rate_late:
+        if step.loop_profile.sets_rate_late:
             self.notes.append(
                 "This line also updates the weights: move what sets the learning rate above it."
             )

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from leanstep.runtime.workload import Workload
 from leanstep.targets.script.inputs import Inputs, Scope
-from leanstep.targets.script.observer import Habits
+from leanstep.targets.script.observer import LoopProfile
 from leanstep.targets.script.slicing import Forward, UnsupportedError, exposed_names, siblings
 from leanstep.targets.syntax import LOOPS, bound_names, last_name, read_names
-from leanstep.workload import Workload
 
 
 @dataclass
 class Captured:
-    habits: Habits
+    loop_profile: LoopProfile
     forward: Forward
     inputs: Inputs
     optimizer: torch.optim.Optimizer
@@ -84,8 +84,8 @@ class Captured:
             self.optimizer,
             namespace[name],
             batch,
-            self.habits.max_grad_norm,
-            on_gradients=(lambda model: None) if self.habits.sites["gradients"] else None,
+            self.loop_profile.max_grad_norm,
+            on_gradients=(lambda model: None) if self.loop_profile.sites["gradients"] else None,
         )
 
     def take_divisor(self) -> str | None:
@@ -116,9 +116,9 @@ class Captured:
         return text if isinstance(value, int | float) and value == self.pieces else None
 
 
-def capture(habits: Habits) -> Captured:
-    _check_loop(habits)
-    forward, inputs = habits.forward, habits.inputs
+def capture(loop_profile: LoopProfile) -> Captured:
+    _check_loop(loop_profile)
+    forward, inputs = loop_profile.forward, loop_profile.inputs
     if forward is None or inputs is None:
         raise UnsupportedError("its second forward pass took another path than its first")
     if not inputs.batch:
@@ -128,12 +128,12 @@ def capture(habits: Habits) -> Captured:
     bound = list(dict.fromkeys(name for statement in forward.statements for name in bound_names(statement)))
     for name in [name for name in inputs.constants if name in bound]:
         inputs.batch[name] = inputs.constants.pop(name)
-    optimizer = next(iter(habits.optimizers))
+    optimizer = next(iter(loop_profile.optimizers))
     *statements, loss = inputs.statements
     assert isinstance(loss, ast.Expr)
-    later = _read_later(forward, habits, inputs)
+    later = _read_later(forward, loop_profile, inputs)
     loss_name = loss.value.id if isinstance(loss.value, ast.Name) else ""
-    models = _find_models(inputs.scopes[0], inputs.statements, optimizer, habits)
+    models = _find_models(inputs.scopes[0], inputs.statements, optimizer, loop_profile)
     is_wrapped = any(isinstance(model, nn.parallel.DistributedDataParallel) for model in models.values())
     notes = ["Remove the DistributedDataParallel wrapper: the trainer has its own."] * is_wrapped
     loss_name = loss_name if loss_name in later else ""
@@ -142,10 +142,10 @@ def capture(habits: Habits) -> Captured:
             loss_name = attribute
         else:
             notes.append(
-                f"If the batch is cut, {attribute} covers its last part only: return it as an output."
+                f"If the batch is split, {attribute} covers its last part only: return it as an output."
             )
     return Captured(
-        habits,
+        loop_profile,
         forward,
         inputs,
         optimizer,
@@ -154,7 +154,7 @@ def capture(habits: Habits) -> Captured:
         loss.value,
         outputs=[name for name in bound if name in later and name != loss_name],
         loss_name=loss_name,
-        pieces=max(habits.passes_per_update),
+        pieces=max(loop_profile.passes_per_update),
         notes=notes,
     )
 
@@ -165,12 +165,14 @@ def _attributes_set(statements: list[ast.stmt]) -> list[str]:
     return list(dict.fromkeys(map(ast.unparse, stores)))
 
 
-def _check_loop(habits: Habits) -> None:
-    if len(habits.optimizers) > 1:
-        raise UnsupportedError(f"it steps {len(habits.optimizers)} optimizers, and LeanTrainer steps one")
-    if habits.obstacle:
-        raise UnsupportedError(habits.obstacle)
-    if len(places := {str(stack[0]) for stack in habits.sites["backward"]}) > 1:
+def _check_loop(loop_profile: LoopProfile) -> None:
+    if len(loop_profile.optimizers) > 1:
+        raise UnsupportedError(
+            f"it steps {len(loop_profile.optimizers)} optimizers, and LeanTrainer steps one"
+        )
+    if loop_profile.obstacle:
+        raise UnsupportedError(loop_profile.obstacle)
+    if len(places := {str(stack[0]) for stack in loop_profile.sites["backward"]}) > 1:
         raise UnsupportedError(
             f"it calls backward() in {len(places)} places ({', '.join(sorted(places))}); "
             "add the losses and call it once"
@@ -178,7 +180,7 @@ def _check_loop(habits: Habits) -> None:
 
 
 def _find_models(
-    scope: Scope, statements: list[ast.stmt], optimizer: torch.optim.Optimizer, habits: Habits
+    scope: Scope, statements: list[ast.stmt], optimizer: torch.optim.Optimizer, loop_profile: LoopProfile
 ) -> dict[str, nn.Module]:
     """The fewest named modules that hold the optimizer's parameters."""
     used = tuple(ast.unparse(n) for s in statements for n in ast.walk(s) if isinstance(n, ast.expr))
@@ -187,7 +189,11 @@ def _find_models(
     models = {}
 
     def merit(name: str) -> tuple[int, bool, bool]:
-        return len(left.intersection(named[name].parameters())), name in used, named[name] in habits.modules
+        return (
+            len(left.intersection(named[name].parameters())),
+            name in used,
+            named[name] in loop_profile.modules,
+        )
 
     while named and merit(best := max(named, key=merit))[0]:
         models[best] = named[best]
@@ -197,7 +203,7 @@ def _find_models(
     return {name: models[name] for name in named if name in models}
 
 
-def _read_later(forward: Forward, habits: Habits, inputs: Inputs) -> set[str]:
+def _read_later(forward: Forward, loop_profile: LoopProfile, inputs: Inputs) -> set[str]:
     """Names that the rest of the script reads, in this round or at the top of the next."""
     moved = {*forward.statements, forward.site.path[-1]}
     later: set[str] = set()

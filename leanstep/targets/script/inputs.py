@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from leanstep.core.trees import map_tensors, tensors_in
 from leanstep.targets.script.slicing import Forward, Site, exposed_names, is_data, namespace_of
 from leanstep.targets.syntax import LOOPS, bound_names, last_name, read_names
-from leanstep.trees import map_tensors, tensors_in
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Inputs:
         return [tensor.shape for tensor in tensors_in(list(self.batch.values()))]
 
 
-def take_inputs(forward: Forward, frames: list[FrameType], twin: Callable[[Any], Any]) -> Inputs:
+def take_inputs(forward: Forward, frames: list[FrameType], clone: Callable[[Any], Any]) -> Inputs:
     """`frames` starts at the step's own. `twin` copies a tensor without disturbing the recording."""
     names, site = namespace_of(frames[0]), forward.site
     varying = _varying_names(site)
@@ -74,7 +74,7 @@ def take_inputs(forward: Forward, frames: list[FrameType], twin: Callable[[Any],
     rows = {len(tensor) for name in fresh for tensor in tensors_in(read[name]) if tensor.dim()}
     for name, value in read.items():
         if name in fresh or (name in data and _has_rows(value, rows)):
-            inputs.batch[name] = map_tensors(twin, value)
+            inputs.batch[name] = map_tensors(clone, value)
         else:
             inputs.constants[name] = value
     return inputs
@@ -108,7 +108,7 @@ def _names_bound_elsewhere(forward: Forward) -> set[str]:
 
 
 def _take_in_sizes(inputs: Inputs, earlier: list[ast.stmt], names: dict[str, Any]) -> None:
-    """Repeat `rows = x.size(0)` and `loss = 0` inside loss_fn, where x may be a piece of the batch."""
+    """Repeat `rows = x.size(0)` and `loss = 0` inside loss_fn, where x may be a micro-batch of the batch."""
     rebound: set[str] = set()
     for statement in reversed(earlier):
         bound, read = set(bound_names(statement)), set(read_names(statement))

@@ -8,39 +8,39 @@ from typing import Any
 
 import torch
 
-from leanstep.engine.cutting import Cut
-from leanstep.engine.device import Device
-from leanstep.engine.optimizers import OptimizerTraits
-from leanstep.engine.step import Step
-from leanstep.hardware import Hardware
-from leanstep.memory.simulation import simulate, without_data
-from leanstep.survey.cuts import Uncut
-from leanstep.survey.survey import Survey
-from leanstep.survey.world import DryRun
+from leanstep.analysis.analysis import Analysis
+from leanstep.analysis.splits import Unsplittable
+from leanstep.analysis.world import DryRun
+from leanstep.backends.backend import Backend
+from leanstep.core.hardware import Hardware
+from leanstep.runtime.optimizer_traits import OptimizerTraits
+from leanstep.runtime.splitting import Split
+from leanstep.runtime.step import Step
+from leanstep.runtime.workload import Workload
 from leanstep.targets.script.capture import Captured
 from leanstep.targets.script.slicing import UnsupportedError
-from leanstep.workload import Workload
+from leanstep.tracing.simulation import simulate, without_data
 
 
 def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]]:
-    """Also for one piece, if the script has a setting for more: the advice should outlive a change of it."""
+    """Also for one micro-batch, if the script has a setting for more: the advice should outlive a change of it."""
     joined = replace(step, statements=list(step.statements), joins=True)
     divisor = joined.take_divisor()
     if step.pieces == 1 and (divisor is None or divisor.isdecimal()):
         return step, []
     try:
-        cut = _exact_cut(joined, hardware)
+        split = _exact_split(joined, hardware)
     except UnsupportedError:
         if step.pieces == 1:
             return step, []
         raise
-    if "nothing" in cut.divisors:  # sums add up by themselves, and any division stays
+    if "nothing" in split.divisors:  # sums add up by themselves, and any division stays
         joined = replace(step, joins=True)
-    elif divisor is None and not step.habits.uses_accelerate:  # which divides in its backward()
+    elif divisor is None and not step.loop_profile.uses_accelerate:  # which divides in its backward()
         joined.loss = ast.BinOp(joined.loss, ast.Mult(), ast.Constant(step.pieces))
         joined.loss_suffix = f" / {step.pieces}"
     joined.notes, assumptions = list(step.notes), []
-    if cut.draws_random:
+    if split.draws_random:
         joined.notes.append("Random draws, such as dropout's, may come in another order than before.")
         assumptions.append(
             "The step draws random numbers. After the change it runs once all its micro-batches are fetched, "
@@ -48,7 +48,7 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
         )
     if step.pieces == 1:
         return joined, assumptions
-    rows = joined.rows = cut.rows(joined.piece())
+    rows = joined.rows = split.rows(joined.piece())
     assumptions.append(
         f"The script's {step.pieces} micro-batches of {rows} rows become one batch of {step.pieces * rows}, "
         "which LeanTrainer cuts as it needs."
@@ -57,37 +57,37 @@ def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]
         assumptions.append(
             f"After the change `{joined.loss_name}` covers all of them, and not only the last."
         )
-    if not all(isinstance(divisor, str) for divisor in cut.divisors):
+    if not all(isinstance(divisor, str) for divisor in split.divisors):
         assumptions.append(
             "If labels are ignored or weighted unevenly between micro-batches, the result differs a little: "
             "the script averages their means, and LeanTrainer takes the mean over the whole batch."
         )
-    if step.habits.shapes_vary:
+    if step.loop_profile.shapes_vary:
         joined.notes.append("The micro-batches differ in shape: pad them to one length, or torch.cat fails.")
         assumptions.append("Its micro-batches differ in shape, and all were taken as the largest seen.")
     return joined, assumptions
 
 
-def _exact_cut(step: Captured, hardware: Hardware) -> Cut:
+def _exact_split(step: Captured, hardware: Hardware) -> Split:
     start = f"it accumulates {step.pieces} micro-batches, and joining them would not be the same training"
     if carried := sorted(set(step.outputs) & step.inputs.batch.keys()):
         raise UnsupportedError(f"{start}: each reads the {carried[0]} of the one before")
     with without_data(hardware):
         workload = replace(step, pieces=max(step.pieces, 2)).workload()
-    cut = survey_of(workload, hardware).cut
-    if isinstance(cut, Uncut):
-        raise UnsupportedError(f"{start}: {cut.reason}")
-    if any(cut.axes.values()):
+    split = analysis_of(workload, hardware).split
+    if isinstance(split, Unsplittable):
+        raise UnsupportedError(f"{start}: {split.reason}")
+    if any(split.axes.values()):
         raise UnsupportedError(f"{start}: its batches do not have their rows first")
-    return cut
+    return split
 
 
-def survey_of(workload: Workload, hardware: Hardware) -> Survey:
+def analysis_of(workload: Workload, hardware: Hardware) -> Analysis:
     traits = OptimizerTraits("it is not stepped here")
 
     @contextmanager
     def world(batch: Any) -> Iterator[DryRun]:
         with simulate(replace(workload, batch=batch), hardware) as simulation:
-            yield DryRun(Step(workload, Device(hardware, torch.device("cpu")), traits), simulation.batch)
+            yield DryRun(Step(workload, Backend(hardware, torch.device("cpu")), traits), simulation.batch)
 
-    return Survey(workload, hardware, world, traits, can_probe=False)
+    return Analysis(workload, hardware, world, traits, can_probe=False)

@@ -9,29 +9,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep import marks
-from leanstep.errors import TraceTooLongError
-from leanstep.hardware import Hardware
-from leanstep.memory.footprint import footprint
-from leanstep.memory.phantoms import is_phantom, phantom_like
-from leanstep.memory.recorder import record
-from leanstep.memory.simulation import simulate, simulate_script, without_data
-from leanstep.report import Footprint
+from leanstep.core import tracer
+from leanstep.core.errors import TraceTooLongError
+from leanstep.core.figures import Footprint
+from leanstep.core.hardware import Hardware
+from leanstep.core.trace import Trace
+from leanstep.core.trees import tensors_in
+from leanstep.runtime.workload import LossFn, Workload
 from leanstep.targets.loaded import Loaded
 from leanstep.targets.request import Request
 from leanstep.targets.script.advice import advise
 from leanstep.targets.script.capture import capture
 from leanstep.targets.script.joining import join_pieces
-from leanstep.targets.script.observer import Habits
-from leanstep.targets.script.pretend import pretending
+from leanstep.targets.script.mock_cuda import pretending
+from leanstep.targets.script.observer import LoopProfile
 from leanstep.targets.script.run import Deadline, run_script
 from leanstep.targets.script.slicing import UnsupportedError
 from leanstep.targets.script.stage import CountedStage, SharedStage, Stage
 from leanstep.targets.script.tidy import evaluation_bytes, lasting_bytes, training_only
-from leanstep.trace import Trace
-from leanstep.trees import tensors_in
+from leanstep.tracing.fakes import fake_like, is_fake
+from leanstep.tracing.footprint import footprint
+from leanstep.tracing.recorder import record
+from leanstep.tracing.simulation import simulate, simulate_script, without_data
 from leanstep.units import MIB, format_size
-from leanstep.workload import LossFn, Workload
 
 _LEFT_OUT = {
     "compile": "torch.compile was left out: the figures are for eager mode. Compiled code often needs less.",
@@ -46,17 +46,17 @@ def load_script(
 ) -> Loaded:
     """`fill` gives the captured tensors made-up values, so that the step can run for real."""
     left_out: set[str] = set()
-    habits, whole, stage = _watch(request, hardware, deadline, real, left_out)
+    loop_profile, whole, stage = _watch(request, hardware, deadline, real, left_out)
     baseline = training_only(whole)
-    assumptions = [_describe(request, habits), *(_LEFT_OUT[feature] for feature in sorted(left_out))]
+    assumptions = [_describe(request, loop_profile), *(_LEFT_OUT[feature] for feature in sorted(left_out))]
     if hardware.is_cuda and not real and not stage.named_cuda:
         assumptions.append(
             f"The script put nothing on a GPU. The figures are as if it ran on {hardware.name}."
         )
-    loaded = Loaded(None, lambda options: "", assumptions, habits.precision, baseline)
+    loaded = Loaded(None, lambda options: "", assumptions, loop_profile.precision, baseline)
     loaded.evaluation_bytes = evaluation_bytes(whole)
     try:
-        step, more = join_pieces(capture(habits), hardware)
+        step, more = join_pieces(capture(loop_profile), hardware)
         with contextlib.nullcontext() if real else without_data(hardware):
             workload = step.workload()
         if not real:
@@ -69,7 +69,7 @@ def load_script(
         t.untyped_storage() for t in _tensors_held([workload.model, *outside]) if t.layout is torch.strided
     }
     if hardware.is_cuda and not real and (rest := lasting_bytes(baseline) - sum(map(len, own))) > MIB:
-        outside.append(ballast := phantom_like(torch.empty(rest, dtype=torch.uint8, device="meta")))
+        outside.append(ballast := fake_like(torch.empty(rest, dtype=torch.uint8, device="meta")))
         workload = replace(workload, loss_fn=functools.partial(_holding, ballast, workload.loss_fn))
         more.append(
             f"The script keeps {format_size(rest)} more on the GPU, such as data or a copy of the model. "
@@ -100,22 +100,24 @@ def measure_script(
 
 def _watch(
     request: Request, hardware: Hardware, deadline: Deadline, real: bool, left_out: set[str]
-) -> tuple[Habits, Trace, Stage]:
+) -> tuple[LoopProfile, Trace, Stage]:
     on_real_gpu = real and hardware.is_cuda
     with record(request.device or hardware.kind) if real else simulate_script(hardware) as ledger:
         stage = Stage(ledger) if on_real_gpu else SharedStage(ledger, is_cuda=hardware.is_cuda)
-        habits = run_script(request, stage, deadline, pretending(hardware, left_out, real_gpu=on_real_gpu))
+        loop_profile = run_script(
+            request, stage, deadline, pretending(hardware, left_out, real_gpu=on_real_gpu)
+        )
     assert stage.trace is not None
-    return habits, stage.trace, stage
+    return loop_profile, stage.trace, stage
 
 
-def _describe(request: Request, habits: Habits) -> str:
-    passes = max(habits.passes_per_update)
+def _describe(request: Request, loop_profile: LoopProfile) -> str:
+    passes = max(loop_profile.passes_per_update)
     own = [
-        f"{habits.precision} autocast" if habits.precision else "",
+        f"{loop_profile.precision} autocast" if loop_profile.precision else "",
         f"{passes} backward passes per update" if passes > 1 else "",
-        "clipping" if habits.max_grad_norm is not None else "",
-        *dict.fromkeys(type(optimizer).__name__ for optimizer in habits.optimizers),
+        "clipping" if loop_profile.max_grad_norm is not None else "",
+        *dict.fromkeys(type(optimizer).__name__ for optimizer in loop_profile.optimizers),
     ]
     listed = f" ({', '.join(filter(None, own))})" if any(own) else ""
     return (
@@ -127,7 +129,7 @@ def _describe(request: Request, habits: Habits) -> str:
 def _try_out(workload: Workload, hardware: Hardware) -> None:
     try:
         with simulate(workload, hardware) as simulation, torch.enable_grad():
-            marks.note("step")
+            tracer.note("step")
             workload.loss_fn(workload.model, simulation.batch)
     except TraceTooLongError:
         raise
@@ -148,7 +150,7 @@ def _fill(workload: Workload, outside: list[object], device: torch.device) -> No
     for tensor in dict.fromkeys([*own, *_tensors_held([workload.model, *outside])]):
         if tensor.is_leaf:
             tensor.grad = None
-        if is_phantom(tensor):
+        if is_fake(tensor):
             values = torch.zeros_like(tensor)
             tensor.data = values.uniform_(0, 0.01) if tensor.is_floating_point() else values
         if tensor not in own:  # the trainer places only the model and the batch

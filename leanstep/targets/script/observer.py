@@ -15,11 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from leanstep import marks
-from leanstep.errors import UsageError
-from leanstep.memory.internals import storage_id, unobserved
+from leanstep._torch import storage_id, unobserved
+from leanstep.core import tracer
+from leanstep.core.errors import UsageError
 from leanstep.targets.script.inputs import Inputs, take_inputs
-from leanstep.targets.script.pretend import hooked
+from leanstep.targets.script.mock_cuda import hooked
 from leanstep.targets.script.slicing import Forward, Site, find_forward, user_frames
 from leanstep.targets.script.stage import Stage, is_bookkeeping, operands, writes
 from leanstep.targets.syntax import lines_of
@@ -38,7 +38,7 @@ class Stop(BaseException):
 
 
 @dataclass
-class Habits:
+class LoopProfile:
     """What the loop was seen to do."""
 
     updates: int = 0
@@ -60,7 +60,7 @@ class Habits:
 class Observer(TorchFunctionMode):
     def __init__(self, stage: Stage, on_backward: Callable[[], None]) -> None:
         super().__init__()
-        self.habits = Habits()
+        self.loop_profile = LoopProfile()
         self._stage, self._on_backward = stage, on_backward
         self._depth = 0  # inside a module, a backward pass, an update or our own work
         self._undo = ExitStack()
@@ -79,7 +79,7 @@ class Observer(TorchFunctionMode):
 
     @property
     def done(self) -> bool:
-        return self.habits.updates >= _UPDATES
+        return self.loop_profile.updates >= _UPDATES
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -131,7 +131,7 @@ class Observer(TorchFunctionMode):
             return func(*args, **kwargs)
         self._take_inputs()
         with unobserved():
-            if func == _GRAD and self.habits.backward_passes:
+            if func == _GRAD and self.loop_profile.backward_passes:
                 self._remember("gradients" if self._passes else "spent gradients")
             elif self._passes and writes(func):
                 written = {_address(tensor) for tensor in operands(args[:1], {})}
@@ -148,17 +148,17 @@ class Observer(TorchFunctionMode):
         self._take_inputs()
         if next(module.parameters(), None) is None:  # a loss, or an image transform
             return real(module, *args, **kwargs)
-        habits = self.habits
+        loop_profile = self.loop_profile
         with self._inside():
             trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
             self._note_forward_site()  # a frozen teacher's pass belongs in loss_fn too
             if trains:
                 self._begin_forward()
-                habits.modules[module] = None
+                loop_profile.modules[module] = None
                 for kind in ("cuda", "cpu"):
                     if torch.is_autocast_enabled(kind):
-                        habits.precision = _HALF_TYPES.get(torch.get_autocast_dtype(kind))
-            is_trained = module in habits.modules
+                        loop_profile.precision = _HALF_TYPES.get(torch.get_autocast_dtype(kind))
+            is_trained = module in loop_profile.modules
             evaluates = not trains and (self._phase == "setup" or (is_trained and not module.training))
             return self._stage.call(real, module, args, kwargs, evaluates=evaluates, passes=self._passes)
 
@@ -171,17 +171,17 @@ class Observer(TorchFunctionMode):
         if not self._step_is_open:
             self._step_is_open = True
             self._clears_gradients = all(weight.grad is None for weight in self._weights)
-            marks.note("step")
+            tracer.note("step")
         self._enter("forward")
         self._rates = self._learning_rates()
 
     def _note_forward_site(self) -> None:
-        if not self.habits.backward_passes:
+        if not self.loop_profile.backward_passes:
             self._forward_sites.update(map(Site.of, user_frames(sys._getframe())))
 
     def _enter(self, phase: str) -> None:
         self._phase = phase
-        marks.note("phase", phase)
+        tracer.note("phase", phase)
 
     def _learning_rates(self) -> list[Any]:
         rates = (group.get("lr") for optimizer in self._built for group in optimizer.param_groups)
@@ -189,15 +189,15 @@ class Observer(TorchFunctionMode):
 
     def _remember(self, role: str) -> list[Site]:
         stack = [Site.of(frame) for frame in user_frames(sys._getframe())]
-        if stack and stack not in self.habits.sites[role]:
-            self.habits.sites[role].append(stack)
+        if stack and stack not in self.loop_profile.sites[role]:
+            self.loop_profile.sites[role].append(stack)
         return stack
 
     def _object(self, reason: str) -> None:
-        self.habits.obstacle = self.habits.obstacle or reason
+        self.loop_profile.obstacle = self.loop_profile.obstacle or reason
 
     def _take_inputs(self) -> None:
-        habits, forward = self.habits, self.habits.forward
+        loop_profile, forward = self.loop_profile, self.loop_profile.forward
         if not self._wants_inputs or forward is None:
             return
         frames = user_frames(sys._getframe())
@@ -208,32 +208,32 @@ class Observer(TorchFunctionMode):
         self._wants_inputs = False
         with unobserved():
             try:
-                inputs = take_inputs(forward, frames, self._stage.twin)
+                inputs = take_inputs(forward, frames, self._stage.clone)
             except Exception as error:  # the script must not see our failure
                 return self._object(f"its batch could not be told from its other variables ({error!r})")
-            before = habits.inputs.shapes if habits.inputs else inputs.shapes
-            habits.shapes_vary = habits.shapes_vary or inputs.shapes != before
+            before = loop_profile.inputs.shapes if loop_profile.inputs else inputs.shapes
+            loop_profile.shapes_vary = loop_profile.shapes_vary or inputs.shapes != before
             if sum(shape.numel() for shape in inputs.shapes) >= sum(shape.numel() for shape in before):
-                habits.inputs = inputs
+                loop_profile.inputs = inputs
 
     def _backward(self, real: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._depth:
             return real(outputs, *args, **kwargs)
-        habits = self.habits
+        loop_profile = self.loop_profile
         with self._inside():
             if not self._step_is_open:
                 self._begin_forward()
             self._remember("backward")
-            if not habits.backward_passes:
+            if not loop_profile.backward_passes:
                 with unobserved():
                     self._read_source()
             if self._passes < 2:
                 for leaf in _leaves(outputs):
-                    self._weights[marks.label(leaf, "parameters")] = _address(leaf)
+                    self._weights[tracer.label(leaf, "parameters")] = _address(leaf)
             self._on_backward()
             self._enter("backward")
             result = real(outputs, *args, **kwargs)
-        habits.backward_passes += 1
+        loop_profile.backward_passes += 1
         self._passes += 1
         self._wants_inputs = True
         if self._passes > _MOST_PASSES:
@@ -245,12 +245,12 @@ class Observer(TorchFunctionMode):
 
     def _read_source(self) -> None:
         frame = sys._getframe(1)  # not our own, which would hold itself and so the script's tensors
-        self.habits.forward = find_forward(user_frames(frame), self._forward_sites)
+        self.loop_profile.forward = find_forward(user_frames(frame), self._forward_sites)
         packages = [str(f.f_globals.get("__name__")).partition(".")[0] for f in frames_from(frame)]
-        self.habits.uses_accelerate = "accelerate" in packages
-        if self.habits.uses_accelerate:
+        self.loop_profile.uses_accelerate = "accelerate" in packages
+        if self.loop_profile.uses_accelerate:
             self._follow_accelerate(sys.modules["accelerate"])
-        if self.habits.forward is None:
+        if self.loop_profile.forward is None:
             library = next((name for name in packages if name in _LOOP_LIBRARIES), None)
             self._object(
                 f"its loop is inside {library}"
@@ -266,7 +266,7 @@ class Observer(TorchFunctionMode):
 
         self._hook(accelerate.Accelerator, "clip_grad_norm_", clip)
         if (precision := accelerate.state.AcceleratorState().mixed_precision) in _HALF_TYPES.values():
-            self.habits.precision = precision
+            self.loop_profile.precision = precision
 
     def _grad(self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = inputs if isinstance(inputs, Tensor | dict) else list(inputs)
@@ -291,13 +291,13 @@ class Observer(TorchFunctionMode):
     ) -> Any:
         if self._depth:
             return real(parameters, max_norm, *args, **kwargs)
-        habits = self.habits
+        loop_profile = self.loop_profile
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         with self._inside():
             self._enter("optimizer")
             covers_all = {w for w in self._weights if isinstance(w, nn.Parameter)} <= set(parameters)
             if covers_all and float(kwargs.get("norm_type", args[0] if args else 2)) == 2:
-                habits.max_grad_norm = float(max_norm)
+                loop_profile.max_grad_norm = float(max_norm)
                 self._remember("clip")
             else:
                 self._remember("gradients")
@@ -309,7 +309,7 @@ class Observer(TorchFunctionMode):
             if any(callable(value) for value in (*args[1:], *kwargs.values())):
                 self._object(f"it passes a closure to {type(optimizer).__name__}.step()")
                 return  # the forward and backward passes are still to come
-            self.habits.sets_rate_late = self._rates != self._learning_rates()
+            self.loop_profile.sets_rate_late = self._rates != self._learning_rates()
             self._enter("optimizer")
         scope = ExitStack()
         scope.enter_context(self._inside())
@@ -322,12 +322,12 @@ class Observer(TorchFunctionMode):
             if self._stepping and self._stepping[0][0] is not optimizer:  # one optimizer wraps another
                 self._built.discard(optimizer)
             return
-        steps = self.habits.optimizers
-        if not self.habits.backward_passes:  # to quiet a scheduler's warning
+        steps = self.loop_profile.optimizers
+        if not self.loop_profile.backward_passes:  # to quiet a scheduler's warning
             return
         steps[optimizer] += 1
         self._stepped.add(optimizer)
-        self._stage.adopt(self.habits.modules, optimizer)
+        self._stage.adopt(self.loop_profile.modules, optimizer)
         self._count_passes()
         if self._stepped >= set(self._built):
             self._end_update()
@@ -337,19 +337,19 @@ class Observer(TorchFunctionMode):
 
     def _end_manual_update(self) -> None:
         if self._passes and (self._written or any(_address(w) != old for w, old in self._weights.items())):
-            where = next((f" ({stack[0]})" for stack in self.habits.sites["gradients"]), "")
+            where = next((f" ({stack[0]})" for stack in self.loop_profile.sites["gradients"]), "")
             self._object(f"it updates the weights by hand{where}, with no torch.optim optimizer")
-            self._stage.adopt(self.habits.modules, None)
+            self._stage.adopt(self.loop_profile.modules, None)
             self._count_passes()
             self._end_update()
 
     def _count_passes(self) -> None:
-        self.habits.passes_per_update.append(self._passes)
+        self.loop_profile.passes_per_update.append(self._passes)
         self._passes, self._written, self._phase = 0, False, "optimizer"
         self._weights = {weight: _address(weight) for weight in self._weights}
 
     def _end_update(self) -> None:
-        self.habits.updates += 1
+        self.loop_profile.updates += 1
         self._step_is_open = False
         self._stepped.clear()
         if self.done:

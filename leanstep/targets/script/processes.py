@@ -12,9 +12,9 @@ from unittest.mock import patch
 
 import torch
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
 from leanstep.targets.script.checkpoints import Checkpoints
-from leanstep.targets.script.pretend import AS_ONE_PROCESS, hooked
+from leanstep.targets.script.mock_cuda import AS_ONE_PROCESS, hooked
 
 
 @contextmanager

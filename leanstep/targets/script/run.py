@@ -7,10 +7,10 @@ from contextlib import AbstractContextManager
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 
-from leanstep.errors import UsageError
+from leanstep.core.errors import UsageError
 from leanstep.targets.request import Request
 from leanstep.targets.script.checkpoints import Checkpoints
-from leanstep.targets.script.observer import Habits, Observer, Stop
+from leanstep.targets.script.observer import LoopProfile, Observer, Stop
 from leanstep.targets.script.processes import in_one_process
 from leanstep.targets.script.stage import Stage
 from leanstep.targets.user_code import quote_line, read_source
@@ -19,8 +19,8 @@ Deadline = Callable[[float | None], None]  # how long the next sign of progress 
 
 
 def run_script(
-    request: Request, stage: Stage, deadline: Deadline, surroundings: AbstractContextManager[None]
-) -> Habits:
+    request: Request, stage: Stage, deadline: Deadline, reachable: AbstractContextManager[None]
+) -> LoopProfile:
     path = request.target.path.absolute()
     code = compile(read_source(path), str(path), "exec", dont_inherit=True)
     main = sys.modules["__main__"] = ModuleType("__main__")
@@ -30,7 +30,7 @@ def run_script(
     observer = Observer(stage, on_backward=lambda: deadline(request.timeout))
     ending = "ended"
     deadline(request.timeout)
-    with in_one_process(request.target.name), Checkpoints().protected(), surroundings, observer.watching():
+    with in_one_process(request.target.name), Checkpoints().protected(), reachable, observer.watching():
         try:
             exec(code, vars(main))
         except Stop:
@@ -44,18 +44,18 @@ def run_script(
         observer.finish()
     deadline(None)
     if not observer.done:
-        raise _ended_early(request, observer.habits, ending)
-    return observer.habits
+        raise _ended_early(request, observer.loop_profile, ending)
+    return observer.loop_profile
 
 
-def _ended_early(request: Request, habits: Habits, ending: str) -> UsageError:
+def _ended_early(request: Request, loop_profile: LoopProfile, ending: str) -> UsageError:
     start = f"{request.target.name} {ending}" + ("" if ending.endswith("\n") else " ")
-    if not habits.backward_passes:
+    if not loop_profile.backward_passes:
         return UsageError(
             f"{start}before it called backward(), so there is no training to plan. Give the arguments that "
             f"make it train after `--`. For a model alone, write {request.target.name}:ClassName."
         )
-    if not habits.passes_per_update:
+    if not loop_profile.passes_per_update:
         return UsageError(f"{start}with no update after backward(). Check that it calls optimizer.step().")
     return UsageError(
         f"{start}after one update. leanstep needs two, since optimizer state appears in the first. "

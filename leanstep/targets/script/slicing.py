@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from leanstep.core.trees import children, tensors_in
 from leanstep.targets.syntax import (
     LOOPS,
     SCOPES,
@@ -25,7 +26,6 @@ from leanstep.targets.syntax import (
     walk_scope,
 )
 from leanstep.targets.user_code import frames_from, is_user_file, parse_file, short_path
-from leanstep.trees import children, tensors_in
 
 _LARGEST_BATCH_CONTAINER = 4096
 _MUTATING_METHODS = {"append", "extend", "insert", "update", "add"}

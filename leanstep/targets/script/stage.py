@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep import marks
-from leanstep.frames import OWN_PACKAGE, frame_package
-from leanstep.memory.internals import no_dispatch_modes, no_function_modes, unobserved
-from leanstep.memory.phantoms import is_phantom, phantom_like
-from leanstep.targets.script.pretend import has_default_device
+from leanstep._torch import no_dispatch_modes, no_function_modes, unobserved
+from leanstep.core import tracer
+from leanstep.core.frames import OWN_PACKAGE, frame_package
+from leanstep.core.trace import Trace
+from leanstep.core.trees import leaves, map_tensors, tensors_in
+from leanstep.targets.script.mock_cuda import has_default_device
 from leanstep.targets.script.tidy import EVALUATION, SKIPPED
 from leanstep.targets.user_code import frames_from, is_user_file
-from leanstep.trace import Trace
-from leanstep.trees import leaves, map_tensors, tensors_in
+from leanstep.tracing.fakes import fake_like, is_fake
 
 _PASSES_RUN = 3  # of alike micro-batches: the first has no gradients yet, and by the third all has settled
 _IS_CUDA = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
@@ -75,11 +75,11 @@ class Stage:
         if module not in self._adopted:
             self._adopted.add(module)
             self.adopt([module], None)
-        marks.note(EVALUATION, evaluates)
+        tracer.note(EVALUATION, evaluates)
         try:
             return real(module, *args, **kwargs)
         finally:
-            marks.note(EVALUATION, False)
+            tracer.note(EVALUATION, False)
 
     def adopt(self, modules: Iterable[nn.Module], optimizer: torch.optim.Optimizer | None) -> None:
         if self.ledger is not None:
@@ -88,9 +88,9 @@ class Stage:
             self.ledger.adopt(optimizer=optimizer)
 
     @staticmethod
-    def twin(tensor: Tensor) -> Tensor:
+    def clone(tensor: Tensor) -> Tensor:
         with unobserved():
-            copy = phantom_like(tensor) if is_phantom(tensor) else tensor.detach().to("cpu", copy=True)
+            copy = fake_like(tensor) if is_fake(tensor) else tensor.detach().to("cpu", copy=True)
             return copy.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
     def close(self) -> None:
@@ -165,7 +165,7 @@ class SharedStage(Stage):
         if is_cuda or isinstance(device, torch.device) or kwargs.get("requires_grad"):
             return True
         if tensors:
-            return any(t.requires_grad or self.ledger.tracks(t) or is_phantom(t) for t in tensors)
+            return any(t.requires_grad or self.ledger.tracks(t) or is_fake(t) for t in tensors)
         return (device is None and has_default_device()) or _is_building_module()
 
     def _placed(self, value: Any) -> Any:
@@ -181,7 +181,7 @@ class SharedStage(Stage):
             if not is_plain or not tensor.dim() or tensor.grad_fn is not None or self.ledger.tracks(tensor):
                 return tensor
         copy = self._allocated_like(tensor)
-        marks.label(copy, "parameters" if tensor.requires_grad else "inputs")
+        tracer.label(copy, "parameters" if tensor.requires_grad else "inputs")
         if not tensor.requires_grad:
             return copy
         with unobserved():
@@ -199,7 +199,7 @@ class SharedStage(Stage):
         with no_function_modes():
             copy = torch.empty_strided(shape, stride, dtype=dtype)
         with unobserved(), torch.no_grad():
-            return copy if is_phantom(copy) or is_phantom(tensor) else copy.copy_(tensor)
+            return copy if is_fake(copy) or is_fake(tensor) else copy.copy_(tensor)
 
     def call(
         self, real: Any, module: nn.Module, args: Any, kwargs: Any, *, evaluates: bool, passes: int
@@ -208,18 +208,18 @@ class SharedStage(Stage):
             for parameter in module.parameters():
                 self._uploaded(parameter)
         args, kwargs = map_tensors(self._uploaded, (args, kwargs))
-        is_skippable = marks.simulated() and (evaluates or passes >= _PASSES_RUN - 1)
+        is_skippable = tracer.simulated() and (evaluates or passes >= _PASSES_RUN - 1)
         key = _signature(module, args, kwargs) if is_skippable else None
         if key in self._results and (evaluates or passes >= _PASSES_RUN):
             if not evaluates:
-                marks.note(SKIPPED)
+                tracer.note(SKIPPED)
             real = self._replay(*self._results[key])
         result = super().call(real, module, args, kwargs, evaluates=evaluates, passes=passes)
         if evaluates and key not in self._evaluated:  # the second runs too, beside the first one's outputs
             self._evaluated.add(key)
         elif is_skippable and key not in self._results:
             with_gradient = [tensor.requires_grad for tensor in tensors_in(result)]
-            self._results[key] = map_tensors(self.twin, result), with_gradient
+            self._results[key] = map_tensors(self.clone, result), with_gradient
         return result
 
     def _replay(self, template: Any, with_gradient: list[bool]) -> Callable[..., Any]:

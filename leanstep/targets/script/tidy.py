@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from leanstep.trace import Allocation, Event, Note, Release, Trace
+from leanstep.core.trace import Allocation, Event, Note, Release, Trace
 
 EVALUATION = "evaluation"  # a Note: whether what follows is a pass without gradients
 SKIPPED = "skipped"  # a Note: this micro-batch was like the last, and was not run

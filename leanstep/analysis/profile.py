@@ -1,0 +1,335 @@
+"""Watch one forward and backward pass: what each module saves, costs and changes."""
+
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.utils.flop_counter import flop_registry
+
+from leanstep import _torch
+from leanstep.analysis.world import DryRun
+from leanstep.backends.backend import size_of
+from leanstep.core import tracer, trees
+from leanstep.core.reasons import Code, Reason
+from leanstep.core.trees import flat_tensors
+from leanstep.runtime.attributes import Attributes, RandomState, global_generators, reachable_generators
+from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.runtime.snapshot import Effects
+
+
+@dataclass
+class Call:
+    """One call of a module. Times count operators; storages are numbered."""
+
+    start: int
+    first_save: int
+    inputs: list[int]
+    end: int = 0
+    last_save: int = 0  # one past the index of its last entry in `Observation.saves`
+    changed_arguments: bool = False
+
+
+@dataclass
+class ForwardProfile:
+    calls: dict[nn.Module, list[Call]] = field(default_factory=lambda: defaultdict(list))
+    saves: list[tuple[int, int]] = field(default_factory=list)  # (time, storage), for backward
+    sizes: dict[int, int] = field(default_factory=dict)  # of the storages that the forward pass made
+    elapsed: list[float] = field(default_factory=lambda: [0.0])  # estimated seconds before each time
+    writes: dict[int, int] = field(default_factory=dict)  # when each storage was last changed in place
+    reads: dict[Tensor, list[int]] = field(default_factory=lambda: defaultdict(list))  # of parameters
+    unsafe: dict[nn.Module, Reason] = field(default_factory=dict)  # cannot be run twice, and why
+    written: set[str] = field(default_factory=set)
+    attributes: dict[nn.Module, list[str]] = field(default_factory=dict)
+    generators: list[tuple[int, Any]] = field(default_factory=list)  # passed to an operator, and when
+    buffers_changed: list[str] = field(default_factory=list)  # in place, or by rebinding
+    accumulating: list[str] = field(default_factory=list)  # attributes that count, average or collect
+    scalar_reductions: list[int] = field(default_factory=list)  # when a tensor was reduced to one number
+    sees_saves: bool = True  # torch.func allows no hooks on saved tensors
+    draws_random: bool = False
+    simulated: bool = field(default_factory=tracer.simulated)
+    changed_tensors: list[Tensor] = field(default_factory=list)  # weights, and tensors in closures
+    changes_batch: bool = False
+    draws_outside_torch: bool = False
+    gradient_order: list[Tensor] = field(default_factory=list)
+    sparse_gradients: set[Tensor] = field(default_factory=set)
+    read_without_gradient: set[Tensor] = field(default_factory=set)
+    written_parameters: set[Tensor] = field(default_factory=set)
+    hooked: set[Tensor] = field(default_factory=set)  # with a gradient hook, which the step may have added
+    looked_up: set[Tensor] = field(default_factory=set)  # used as an embedding table
+    # The modules that multiply by a learned sparse matrix; None is loss_fn itself.
+    sparse_products: set[nn.Module | None] = field(default_factory=set)
+    has_own_autocast: bool = False
+    has_own_checkpoints: bool = False
+    has_own_backward: bool = False  # loss_fn itself accumulates gradients
+    operators: set[str] = field(default_factory=set)
+    dimensions: set[int] = field(default_factory=set)
+
+    def effects(self, modules: Iterable[tuple[str, nn.Module]], calls: Iterable[Call] = ()) -> Effects:
+        modules, calls = list(modules), list(calls)
+        changed = [name for _, module in modules for name in self.attributes.get(module, ())]
+        changed += ["an argument" for call in calls if call.changed_arguments]
+        inputs = any(self.writes.get(storage, -1) >= call.start for call in calls for storage in call.inputs)
+        generators = [
+            g for time, g in self.generators if not calls or any(c.start <= time < c.end for c in calls)
+        ]
+        generators += reachable_generators(module.forward for _, module in modules)
+        return Effects(frozenset(self.written), frozenset(changed), inputs, tuple(generators))
+
+    def sparing(self) -> AbstractContextManager[Any]:
+        """For another forward pass. With real tensors, all that it saves may be too much for the device."""
+        return save_on_cpu() if self.sees_saves and not self.simulated else nullcontext()
+
+    def calls_of(self, block: Block) -> list[Call]:
+        if block.span is None:
+            return self.calls.get(block.module, [])
+        children: Any = block.module
+        firsts, lasts = (self.calls.get(children[i], []) for i in (block.span[0], block.span[1] - 1))
+        return [
+            Call(
+                a.start,
+                a.first_save,
+                a.inputs,
+                b.end,
+                b.last_save,
+                a.changed_arguments or b.changed_arguments,
+            )
+            for a, b in zip(firsts, lasts, strict=False)
+        ]
+
+
+def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
+    step = run.step
+    model, profile = step.workload.model, ForwardProfile(sees_saves=sees_saves)
+    modules = list(model.named_modules())
+    watcher = _Watcher(run, profile)
+    random = RandomState(global_generators(step.backend.device)[-2:])
+    reachable, others = step.workload.reachable()
+    held = Attributes(reachable)
+    weights = [p for _, module in reachable for p in module.parameters(recurse=False)]
+    outside = Attributes([], others).tensors.keys() - held.tensors.keys()
+    before = {tensor: watcher.number(tensor) for tensor in (*weights, *outside)}
+    own_random = RandomState(g for g in held.generators if not isinstance(g, torch.Generator))
+    fired: Counter[Tensor] = Counter()
+    hooked = _with_hooks(model)  # a hook may remove itself
+
+    def on_gradient(parameter: Tensor) -> None:
+        fired[parameter] += 1
+        profile.has_own_backward |= not watcher.finished
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            profile.sparse_gradients.add(parameter)
+        parameter.grad = None
+
+    hooks = [p.register_post_accumulate_grad_hook(on_gradient) for p in step.parameters if p.requires_grad]
+    wrappers = {Block(name, module): [partial(watcher.wrap, module)] for name, module in modules}
+    try:
+        with torch.enable_grad(), patched(wrapped_forwards(wrappers)):
+            watcher.start(modules)
+            with saved_tensors_hooks(watcher.pack, watcher.unpack) if sees_saves else nullcontext(), watcher:
+                loss, _ = step.forward(run.batch)
+            watcher.finish()
+            profile.draws_outside_torch = bool(random.advanced() or own_random.advanced())
+            step.ranks.backward(loss, float(loss.requires_grad), last=True)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    profile.gradient_order = list(fired)
+    profile.hooked = set(filter(_torch.has_gradient_hooks, step.parameters))
+    profile.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
+    profile.changes_batch = any(watcher.number(t) in profile.writes for t in trees.tensors_in(run.batch))
+    for tensor, name in held.tensors.items():
+        if watcher.number(tensor) in profile.writes:
+            profile.written.add(name)
+            profile.buffers_changed.append(name)
+    for tensor, number in before.items():
+        if number in profile.writes or watcher.number(tensor) != number:
+            profile.changed_tensors.append(tensor)
+            profile.buffers_changed.append(
+                "a weight" if tensor not in outside else "a tensor outside the model"
+            )
+    profile.accumulating = _accumulating(held, watcher)
+    known = {watcher.number(t) for t in (*held.tensors, *step.parameters, *trees.tensors_in(run.batch))}
+    for writers in (stack for number, stack in watcher.old_writes.items() if number not in {*known, -1}):
+        profile.buffers_changed.append("a tensor outside the model")
+        profile.unsafe |= dict.fromkeys(writers, Reason("changes a tensor outside the model"))
+    if not sees_saves:
+        profile.unsafe = dict.fromkeys(
+            model.modules(), Reason("is part of a step that takes gradients with torch.func")
+        )
+    hooked |= _with_hooks(model)
+    for _, module in modules:
+        if module in hooked:
+            profile.unsafe.setdefault(
+                module, Reason("has a forward hook, which would fire twice", Code.FORWARD_HOOK)
+            )
+        if any(p in profile.written_parameters for p in module.parameters(recurse=False)):
+            profile.unsafe.setdefault(module, Reason("changes its own weights in the forward pass"))
+    return profile
+
+
+def _with_hooks(model: nn.Module) -> set[nn.Module]:
+    return {m for m in model.modules() if not all(map(_torch.is_repeatable, _torch.forward_hooks(m)))}
+
+
+def _accumulating(held: Attributes, watcher: "_Watcher") -> list[str]:
+    """Changed attributes whose old value mattered. One that only holds the latest result is harmless."""
+    found = []
+    for name, before, after in held.changes():
+        if isinstance(before, Tensor):
+            carried_over = watcher.number(before) in watcher.operands
+        else:
+            carried_over = type(before) in (int, float) or (before is None and name.endswith("]"))
+        if carried_over and after is not None:
+            found.append(name)
+    return found
+
+
+class _Watcher(_torch.TorchDispatchMode):
+    def __init__(self, run: DryRun, profile: ForwardProfile) -> None:
+        super().__init__()
+        self.profile, self.backend = profile, run.step.backend
+        self.finished = False
+        self.operands: set[int] = set()
+        # The modules that change each tensor from before the step.
+        self.old_writes: dict[int, set[nn.Module]] = {}
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._counter = count()
+        self._parameters: dict[int, list[Tensor]] = defaultdict(list)  # an RNN's weights share one storage
+        for parameter in run.step.parameters:
+            self._parameters[self.number(parameter)].append(parameter)
+        self._stack: list[nn.Module] = []
+        self._attributes: dict[nn.Module, Attributes] = {}
+        self._arguments: list[tuple[Call, Attributes]] = []
+        self._outer_autocast = bool(run.step.around_forward)
+        self._packing = False
+
+    @property
+    def now(self) -> int:
+        return len(self.profile.elapsed) - 1
+
+    def number(self, tensor: Tensor) -> int:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return -1
+        storage = _torch.untransformed(tensor).untyped_storage()
+        if storage not in self._numbers:
+            self._numbers[storage] = next(self._counter)
+        return self._numbers[storage]
+
+    def start(self, modules: list[tuple[str, nn.Module]]) -> None:
+        self._attributes = {module: Attributes([(name, module)]) for name, module in modules}
+
+    def finish(self) -> None:
+        self.finished = True
+        for module in self._attributes:
+            self._check_attributes(module)
+        for call, arguments in self._arguments:
+            call.changed_arguments = bool(arguments.changed()) or any(
+                self.profile.writes.get(self.number(tensor), -1) >= call.start for tensor in arguments.tensors
+            )
+            if call.changed_arguments:
+                self.profile.written.update(arguments.tensors.values())
+        self._arguments.clear()
+
+    def _check_attributes(self, module: nn.Module) -> None:
+        if module not in self.profile.attributes and (changed := self._attributes[module].changed()):
+            self.profile.attributes[module] = changed
+
+    def wrap(self, module: nn.Module, forward: Forward) -> Forward:
+        return partial(self._call, module, forward)
+
+    def _call(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        profile = self.profile
+        if _torch.in_backward():
+            profile.has_own_checkpoints = True
+            profile.unsafe[module] = Reason("is already checkpointed by the model")
+            return forward(*args, **kwargs)
+        if _torch.in_transform():
+            profile.unsafe[module] = Reason("runs inside a torch.func transform")
+        self._check_attributes(module)  # it may be switched for this call only, as by eval()
+        leaves = trees.leaves((args, kwargs)).values()
+        call = Call(self.now, len(profile.saves), [self.number(t) for t in leaves if isinstance(t, Tensor)])
+        if objects := [o for o in leaves if not isinstance(o, Tensor) and hasattr(o, "__dict__")]:
+            self._arguments.append((call, Attributes([], objects)))
+        if not self._outer_autocast and torch.is_autocast_enabled(self.backend.device.type):
+            profile.has_own_autocast = True
+        self._stack.append(module)
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._stack.pop()
+            call.end, call.last_save = self.now, len(profile.saves)
+            profile.calls[module].append(call)
+            self._check_attributes(module)
+
+    def pack(self, tensor: Tensor) -> Any:
+        self.profile.saves.append((self.now, self.number(tensor)))
+        self._packing = True
+        try:
+            # With real tensors, the host holds them, so that a step too large for the device can be seen.
+            return tensor.device, tensor.detach() if tracer.simulated() else tensor.detach().cpu()
+        finally:
+            self._packing = False
+
+    def unpack(self, packed: Any) -> Tensor:
+        for module in self._stack:
+            self.profile.unsafe[module] = Reason("takes a gradient inside its forward pass")
+        return packed[1].to(packed[0])
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, profile = kwargs or {}, self.profile
+        result = op(*args, **kwargs)
+        if self._packing:
+            return result
+        inputs, outputs = flat_tensors(*args, *kwargs.values()), flat_tensors(result)
+        name, numbers = _torch.op_name(op), [self.number(tensor) for tensor in inputs]
+        profile.operators.add(name)
+        if "mm" in name and any(tensor.is_sparse and tensor.requires_grad for tensor in inputs):
+            profile.sparse_products.add(self._stack[-1] if self._stack else None)
+        self.operands.update(numbers)
+        for number in numbers:
+            for parameter in self._parameters.get(number, ()):
+                profile.reads[parameter].append(self.now)
+                if name == "detach" or not torch.is_grad_enabled():
+                    profile.read_without_gradient.add(parameter)
+                if name == "embedding":
+                    profile.looked_up.add(parameter)
+        for tensor in flat_tensors(*_torch.written_arguments(op, args, kwargs)):
+            profile.writes[self.number(tensor)] = self.now
+            if self.number(tensor) not in profile.sizes:
+                self.old_writes.setdefault(self.number(tensor), set()).update(self._stack)
+            profile.written_parameters.update(self._parameters.get(self.number(tensor), ()))
+        if isinstance(generator := kwargs.get("generator"), torch.Generator):
+            profile.generators.append((self.now, generator))
+        if inputs and outputs and inputs[0].dim() and not outputs[0].dim() and not op.is_view:
+            profile.scalar_reductions.append(self.now)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            named = _torch.named_arguments(op, args, kwargs)
+            profile.draws_random |= named.get("dropout_p", named.get("dropout")) != 0
+        for tensor in outputs:
+            profile.dimensions.update(tensor.shape if not tensor.is_nested else ())
+            fresh = name == "lift_fresh"  # torch.tensor(...), made where no mode sees it
+            if ((number := self.number(tensor)) not in numbers or fresh) and number >= 0:
+                profile.sizes[number] = tensor.untyped_storage().nbytes()
+        profile.elapsed.append(
+            profile.elapsed[-1] + self._seconds(op, args, kwargs, result, inputs + outputs)
+        )
+        return result
+
+    def _seconds(self, op: Any, args: Any, kwargs: Any, result: Any, tensors: list[Tensor]) -> float:
+        """Rough, and only used to rank blocks against each other."""
+        hardware = self.backend.hardware
+        if op.is_view:
+            return 0.0
+        formula, flops = flop_registry.get(op.overloadpacket), 0
+        with suppress(Exception):
+            flops = formula(*args, **kwargs, out_val=result) if formula else 0
+        traffic = sum(map(size_of, tensors)) / hardware.memory_bandwidth
+        rate = hardware.half_flops if hardware.is_cuda else hardware.fp32_flops
+        return max(traffic, flops / rate, hardware.seconds_per_operator)

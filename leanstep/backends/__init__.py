@@ -1,0 +1,1 @@
+"""The devices: what is present, and the cards that can be planned for."""

@@ -1,0 +1,194 @@
+"""What leanstep asks of a device: memory, counters, a cap, host buffers and streams."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from leanstep import _torch
+from leanstep.backends.host import usable_host_bytes
+from leanstep.core import tracer, trees
+from leanstep.core.figures import Footprint
+from leanstep.core.hardware import Hardware
+
+Event = Any  # marks a point on a stream
+HOST = torch.device("cpu")
+
+
+class Backend:
+    """The CPU, which also stands in for a card while a step is traced. Each copy happens at once.
+
+    A device with memory of its own overrides these methods, and gets a line in `backends.select`.
+    """
+
+    is_accelerator = False  # tensors really are on a device apart from the host
+
+    def __init__(self, hardware: Hardware, device: torch.device = HOST) -> None:
+        self.hardware, self.device = hardware, device
+        self._busy: set[str] = set()
+
+    # Memory.
+
+    def free_bytes(self, held: int = 0) -> int:
+        """What the allocator could reserve right now. `held` is the workload's own memory on the host."""
+        if self.hardware.is_cuda:
+            return int((self.hardware.capacity_bytes - self.hardware.context_bytes) * 0.99)
+        return usable_host_bytes() + held
+
+    def allocated_bytes(self) -> int:
+        """What this process holds on the device, beside libraries' workspaces; 0 if that is not known."""
+        return 0
+
+    def capped(self, budget: int | None) -> AbstractContextManager[None]:
+        """Inside, allocating more than `budget` fails, if the device can be made to."""
+        return nullcontext()
+
+    def empty_cache(self) -> None:
+        """Hand cached memory back to the driver."""
+
+    def use_expandable_segments(self, wanted: bool) -> None:
+        """Switch how the allocator grows, if it has a choice."""
+
+    @contextmanager
+    def metered(self, held: Callable[[], list[torch.Tensor]], found: list[Footprint]) -> Iterator[None]:
+        """Append the footprint of the step inside to `found`. `held` lists the step's lasting tensors."""
+        if _torch.profiler_is_running():  # there can be only one, and it is the user's
+            yield
+            return
+        resident = _sizes_on(held(), "cpu")
+        with _torch.cpu_allocations() as changes:
+            yield
+        peak = _peak(resident, changes)
+        found.append(Footprint("measured", peak, peak))
+
+    # Placement.
+
+    def place(self, batch: Any) -> Any:
+        return trees.map_tensors(lambda t: t.to(self.device, non_blocking=self.is_accelerator), batch)
+
+    def on_host(self, tensor: torch.Tensor) -> bool:
+        return tracer.is_on_host(tensor)
+
+    def empty_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(tensor, device=self.device, requires_grad=False)
+
+    def host_bytes(self, size: int) -> torch.Tensor:
+        return self.to_host(torch.empty(size, dtype=torch.uint8))
+
+    def host_like(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or tensor.dtype
+        return shaped_like(self.host_bytes(tensor.numel() * dtype.itemsize), tensor, dtype)
+
+    def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor itself if it is in the right place already, else a copy."""
+        return tracer.put_on_host(tensor) if self.hardware.is_cuda else tensor
+
+    # Streams.
+
+    @contextmanager
+    def stream(self, name: str, *, after: Event = None) -> Iterator[None]:
+        """Queue the work inside on a side stream, once `after` has been reached."""
+        self._busy.add(name)
+        with self._on_stream(name):
+            self.wait(after)
+            yield
+
+    def wait(self, event: Event) -> None:
+        """Make the current stream wait for an event, if there is one."""
+        if event is not None:
+            self._wait(event)
+
+    def join(self) -> None:
+        """Block until the side streams are done, so that host memory can be read."""
+        for name in list(self._busy):
+            with self.stream(name):
+                event = self.record_event()
+            self.wait(event)
+            self._block_on(event)
+        self._busy.clear()
+
+    def record_event(self) -> Event:
+        event = object()
+        tracer.note("signal", event)
+        return event
+
+    @contextmanager
+    def _on_stream(self, name: str) -> Iterator[None]:
+        tracer.note("stream", name)
+        try:
+            yield
+        finally:
+            tracer.note("stream", None)
+
+    def _wait(self, event: Event) -> None:
+        tracer.note("wait", event)
+
+    def _block_on(self, event: Event) -> None:
+        pass
+
+
+class InFlight:
+    """Keeps tensors alive while side streams use them.
+
+    The main stream waits before it lets go, which frees memory at a fixed point of the step.
+    `record_stream` would free it whenever the copy happens to end, and no prediction could hold.
+    """
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._held: deque[tuple[Any, int, list[Event]]] = deque()
+
+    def hold(self, tensors: Any, size: int, events: list[Event]) -> None:
+        self._held.append((tensors, size, events))
+
+    def trim(self, limit: int) -> None:
+        """Let go of the oldest, but never the newest, until at most `limit` bytes are held."""
+        while len(self._held) > 1 and sum(size for _, size, _ in self._held) > limit:
+            self._release_oldest()
+
+    def drain(self) -> None:
+        while self._held:
+            self._release_oldest()
+
+    def _release_oldest(self) -> None:
+        for event in self._held[0][2]:
+            self._backend.wait(event)
+        self._held.popleft()
+
+
+def shaped_like(memory: torch.Tensor, model: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """The start of a byte buffer, as a tensor with the shape and memory order of `model`."""
+    dtype = dtype or model.dtype
+    flat = memory[: model.numel() * dtype.itemsize].view(dtype)
+    if model.is_contiguous():
+        return flat.view(model.shape)
+    order = sorted(range(model.dim()), key=model.stride, reverse=True)
+    return flat.view([model.size(d) for d in order]).permute([order.index(d) for d in range(model.dim())])
+
+
+def size_of(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def bytes_on(tensors: Iterable[torch.Tensor], kind: str) -> int:
+    return sum(_sizes_on(tensors, kind))
+
+
+def _sizes_on(tensors: Iterable[torch.Tensor], kind: str) -> list[int]:
+    """A view counts by its own size: a batch may be a slice of a whole data set."""
+    dense = (tensor for tensor in tensors if tensor.device.type == kind and tensor.layout == torch.strided)
+    return list({t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in dense}.values())
+
+
+def _peak(resident: list[int], changes: list[int]) -> int:
+    """The profiler also reports releases of whatever an earlier profile saw, which was not counted here."""
+    held = Counter(resident)
+    live = peak = sum(resident)
+    for change in changes:
+        if change > 0 or held[-change]:
+            held[abs(change)] += 1 if change > 0 else -1
+            live += change
+            peak = max(peak, live)
+    return peak

@@ -1,0 +1,1 @@
+"""Runs batches within the limits: plans by batch shape, and the one retry loop."""

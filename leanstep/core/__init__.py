@@ -1,0 +1,1 @@
+"""Plain data, errors, and what every other part builds on."""

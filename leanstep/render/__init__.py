@@ -1,1 +1,0 @@
-"""Shows a report. Reads nothing else."""

@@ -1,0 +1,1 @@
+"""Explanations, findings, and the report's terminal and HTML forms."""

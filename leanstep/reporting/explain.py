@@ -1,0 +1,237 @@
+"""Turn a decision into a report."""
+
+from dataclasses import replace
+
+from leanstep.core.figures import Candidate, Footprint, Source, StrategyRow
+from leanstep.core.hardware import Hardware
+from leanstep.core.plans import Plan
+from leanstep.core.trace import Trace
+from leanstep.planner.budget import Limits
+from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.predictor import Outcome
+from leanstep.reporting.findings import find
+from leanstep.reporting.report import Report
+from leanstep.strategies.base import Declined, counted
+from leanstep.strategies.expandable_segments import ExpandableSegments
+from leanstep.strategies.registry import STRATEGIES
+from leanstep.strategies.set_to_none import SetToNone
+from leanstep.tracing.allocator import runs_under, smallest_cap
+from leanstep.tracing.footprint import footprint, largest_tensors, peak_bytes, safety_margin
+from leanstep.tracing.timing import remapping_seconds, step_seconds
+from leanstep.units import format_size
+
+_EXPANDABLE = ExpandableSegments.name
+
+
+def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> tuple[Report, Trace]:
+    """`own_loop` is a script's loop, which then stands in for the textbook one. Also returns the baseline."""
+    predictor, hardware, limits, plan = planner.predictor, planner.hardware, decision.limits, decision.plan
+    candidates = [
+        Candidate(summary(tried), outcome.peak, outcome.seconds, planner.fits(outcome, limits.room))
+        for tried, outcome in predictor.outcomes.items()
+        if not outcome.error
+    ]
+    source, chosen, textbook = predictor.context.source, decision.trace, planner.baseline
+    if not planner.options.explains or source == "measured":
+        chosen = predictor.trace(plan, attribute=True)
+        textbook = textbook and predictor.trace(planner.options.base, attribute=True, textbook=True)
+    baseline = own_loop or textbook or chosen
+    cap = limits.room if decision.fits else None
+    report = _report(baseline, hardware, limits, source)
+    report.fits, report.plan, report.candidates = decision.fits, plan.to_dict(), candidates
+    report.chosen = timed_footprint(chosen, hardware, source, cap, expandable=_EXPANDABLE in plan)
+    report.chosen_largest_tensors = largest_tensors(chosen)
+    report.margin_bytes = safety_margin(chosen, hardware, limits.room)
+    report.shortfall_bytes = 0 if decision.fits else max(0, decision.need - limits.room)
+    report.ranks = planner.options.ranks
+    report.assumptions = list(dict.fromkeys([*planner.assumptions, *report.assumptions, *chosen.assumptions]))
+    report.strategies = _Rows(planner, decision, report).all()
+    return report, baseline
+
+
+def explain_loop(trace: Trace, hardware: Hardware, limits: Limits, reason: str) -> Report:
+    """For a loop that the trainer cannot run: the accounting alone."""
+    report = _report(trace, hardware, limits, "predicted")
+    report.margin_bytes = safety_margin(trace, hardware, limits.room)
+    cap = limits.room - report.margin_bytes
+    report.fits = runs_under(trace, hardware, cap, expandable=False)
+    report.shortfall_bytes = (
+        0 if report.fits else max(1, smallest_cap(trace, hardware, expandable=False) - cap)
+    )
+    report.strategies = [StrategyRow(name, "unavailable", reason) for name in STRATEGIES]
+    report.findings = find(report, trace, None)
+    return report
+
+
+def unusable(taken: int) -> str:
+    return (
+        f"{format_size(taken)} of the budget cannot be used: the device is smaller, "
+        "other tensors or processes hold it, or a step has run out of memory."
+    )
+
+
+def _report(baseline: Trace, hardware: Hardware, limits: Limits, source: Source) -> Report:
+    before, largest = timed_footprint(baseline, hardware, source), largest_tensors(baseline)
+    assumptions = list(baseline.assumptions)
+    if limits.taken:
+        assumptions.append(unusable(limits.taken))
+    if hardware.is_cuda and not hardware.checked:
+        assumptions.append(f"Predictions for {hardware.name} have not been compared with a real card.")
+    return Report(
+        fits=False,
+        budget_bytes=limits.budget,
+        plan=Plan().to_dict(),
+        baseline=before,
+        chosen=before,
+        device=hardware.name,
+        device_kind=hardware.kind,
+        host_limit_bytes=limits.host,
+        largest_tensors=largest,
+        chosen_largest_tensors=largest,
+        assumptions=assumptions,
+    )
+
+
+def timed_footprint(
+    trace: Trace, hardware: Hardware, source: Source, cap: int | None = None, *, expandable: bool = False
+) -> Footprint:
+    found = footprint(trace, hardware, budget=cap, expandable=expandable, source=source)
+    # The time is modelled even where the bytes were recorded, and must not pass for measured.
+    remapping = remapping_seconds(trace, cap) if cap and hardware.is_cuda else 0.0
+    return replace(
+        found, step_seconds=step_seconds(trace, hardware) + remapping if source == "predicted" else None
+    )
+
+
+def summary(plan: Plan) -> str:
+    def setting(key: str, value: object) -> str:
+        if isinstance(value, list):
+            return counted(len(value), "block")
+        return key if value is True else f"{key} {value}"
+
+    def brief(settings: dict[str, object]) -> str:
+        parts = [setting(key, value) for key, value in settings.items() if value is not False]
+        return f" ({', '.join(parts)})" if parts else ""
+
+    return (
+        ", ".join(name + brief(plan.strategies[name]) for name in STRATEGIES if name in plan) or "plain loop"
+    )
+
+
+def alone(planner: Planner, name: str, decision_plan: Plan) -> Plan | Declined:
+    """The strategy by itself: as the plan has it, or else at a setting that shows what it can do."""
+    if name in decision_plan:
+        return planner.options.start.using(name, decision_plan.strategies[name])
+    offer = planner.offer(name)
+    if isinstance(offer, Declined):
+        return offer
+    level = {"dial": -1, "pivot": min(2, len(offer[0]) - 1)}.get(STRATEGIES[name].role, 0)
+    return planner.options.start.using(name, offer[0][level])
+
+
+class _Rows:
+    def __init__(self, planner: Planner, decision: Decision, report: Report) -> None:
+        self.planner, self.decision, self.report = planner, decision, report
+        self.predictor, self.base = planner.predictor, planner.options.start
+        self.source = self.predictor.context.source
+
+    def all(self) -> list[StrategyRow]:
+        rows, so_far = {}, self.base
+        plan = self.decision.plan.using(_EXPANDABLE, None)
+        before = self._figures_of(self.report.baseline)
+        for name in STRATEGIES:
+            if name == SetToNone.name and name not in plan:
+                rows[name] = self._default(name, self.base.using(name, {"enabled": False}))
+            elif name in self.base and name not in plan:
+                so_far = so_far.using(name, None)
+                after = self._figures_of(self.report.chosen) if so_far == plan else self._figures(so_far)
+                rows[name] = self._row(name, "not_needed", self.base, before, after, "The whole batch fits.")
+                before = after
+            elif name in self.base and plan.strategies[name] == self.base.strategies[name]:
+                rows[name] = self._default(name, self.base.using(name, None))
+            elif name in plan:
+                so_far = so_far.using(name, plan.strategies[name])
+                after = self._figures_of(self.report.chosen) if so_far == plan else self._figures(so_far)
+                rows[name] = self._row(name, "chosen", plan, before, after)
+                before = after
+            else:
+                rows[name] = self._segments() if name == _EXPANDABLE else self._unused(name)
+        return list(rows.values())
+
+    def _figures_of(self, found: Footprint) -> tuple[int | None, float | None]:
+        return found.peak_allocated_bytes, found.step_seconds
+
+    def _figures(self, plan: Plan) -> tuple[int | None, float | None]:
+        outcome = self.predictor.outcome(plan)
+        if outcome.trace is None:
+            return None, None
+        seconds = outcome.seconds if self.source == "predicted" else None
+        return peak_bytes(outcome.trace, self.planner.hardware), seconds
+
+    def _row(
+        self,
+        name: str,
+        status: str,
+        plan: Plan,
+        before: tuple[int | None, float | None],
+        after: tuple[int | None, float | None],
+        reason: str = "",
+    ) -> StrategyRow:
+        strategy, analysis = (
+            STRATEGIES[name].from_settings(plan.strategies.get(name, {})),
+            self.predictor.analysis,
+        )
+        return StrategyRow(
+            name,
+            status,  # type: ignore[arg-type]
+            reason or strategy.describe(analysis),
+            before[0],
+            after[0],
+            before[1],
+            after[1],
+            strategy.numerics(analysis),
+            source=self.source,
+        )
+
+    def _default(self, name: str, without: Plan) -> StrategyRow:
+        """What the baseline has already: shown against its absence, and not counted."""
+        row = self._row(name, "chosen", self.base, self._figures(without), self._figures(self.base))
+        return replace(row, in_total=False)
+
+    def _unused(self, name: str) -> StrategyRow:
+        single = self.decision.declined.get(name) or alone(self.planner, name, self.decision.plan)
+        if isinstance(single, Declined):
+            return StrategyRow(name, single.status, single.reason, source=self.source)
+        outcome: Outcome = self.predictor.outcome(single)
+        if outcome.error:
+            return StrategyRow(name, "rejected", outcome.error, source=self.source)
+        before, after = self._figures(self.base), self._figures(single)
+        status, reason = "not_needed", "The plan fits without it, and it would be no faster."
+        host = self.decision.limits.host
+        if host is not None and outcome.host_bytes > host:
+            status, reason = "rejected", f"It needs {format_size(outcome.host_bytes)} of host memory."
+        elif before[0] and after[0] and after[0] > before[0] * 1.005:
+            status, reason = "rejected", "It raises the peak."
+        elif not self.decision.fits:
+            reason = "It does not lower the smallest peak."
+        elif all(
+            STRATEGIES[used].role in ("free", "fixed") or used in self.base
+            for used in self.decision.plan.strategies
+        ):
+            reason = "The step fits without it."
+        return self._row(name, status, single, before, after, reason)
+
+    def _segments(self) -> StrategyRow:
+        offer = self.planner.offer(_EXPANDABLE)
+        if isinstance(offer, Declined):
+            return StrategyRow(_EXPANDABLE, offer.status, offer.reason, source=self.source)
+        if _EXPANDABLE not in self.decision.plan:
+            return StrategyRow(_EXPANDABLE, "not_needed", "Fragmentation is no obstacle.", source=self.source)
+        trace, hardware = self.decision.trace, self.planner.hardware
+        before, after = (
+            footprint(trace, hardware, expandable=flag).peak_reserved_bytes for flag in (False, True)
+        )
+        after = min(after, self.report.chosen.peak_reserved_bytes)
+        return replace(
+            self._row(_EXPANDABLE, "chosen", Plan(), (before, None), (after, None)), in_total=False
+        )

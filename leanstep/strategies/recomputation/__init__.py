@@ -1,0 +1,1 @@
+"""Drop what is saved for backward, and make it again."""

@@ -1,0 +1,223 @@
+"""Drop what a block saves for backward, and make it again from the block's inputs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
+from typing import Any, Protocol
+from weakref import ref
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from leanstep import _torch
+from leanstep.core import tracer, trees
+from leanstep.core.faults import PlanViolation
+from leanstep.runtime.blocks import CALL_SECONDS, Block, Forward
+from leanstep.runtime.snapshot import Effects, Snapshot, SnapshotScope
+from leanstep.runtime.step import Step
+
+
+class Memo(Protocol):
+    """Keeps some results of the first run, so that the second can skip them."""
+
+    def recording(self) -> AbstractContextManager[Any]: ...
+
+    def replaying(self) -> AbstractContextManager[Any]: ...
+
+
+class _Complete(BaseException):
+    """Every saved tensor has been made again, so the rest of the block need not run."""
+
+
+class _Input:
+    def __init__(self, fetch: Callable[[], Tensor], requires_grad: bool) -> None:
+        self.fetch, self.requires_grad = fetch, requires_grad
+
+
+@contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """The cache would hold every weight's half-precision copy until the forward pass ends."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+class Recomputation:
+    """Recomputes blocks of one step."""
+
+    def __init__(self, step: Step, strategy: str, memo: Callable[[], Memo] | None = None) -> None:
+        self.step, self.strategy, self.memo = step, strategy, memo
+        self._calls: list[_Call] = []
+        step.around_micro_batch += [without_autocast_cache, self._micro_batch]
+
+    def add(self, block: Block, effects: Effects) -> None:
+        scopes: list[SnapshotScope] = []
+        self.step.recomputed |= block.modules()
+        inner = [module for module in block.modules() if module is not block.module]
+        self.step.assume(self.strategy, "the forward hooks", lambda: _torch.count_forward_hooks(inner))
+
+        def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            if not scopes:  # not before the model has been placed
+                scopes.append(SnapshotScope(block.named_modules(), effects, self.step.backend.device))
+            self._calls.append(call := _Call(self, block, forward, scopes[0]))
+            return call.run(args, kwargs)
+
+        self.step.wrap(block, lambda forward: partial(run, forward))
+
+    @contextmanager
+    def _micro_batch(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            # A call can be part of a cycle through the graph, which the collector cannot see.
+            while self._calls:
+                self._calls.pop().forget()
+
+
+class _Slot:
+    """Stands in the graph for one saved tensor, and holds it once it has been made again."""
+
+    __slots__ = ("__weakref__", "call", "tensor")
+
+    def __init__(self, call: "_Call") -> None:
+        self.call = call
+        self.tensor: Tensor | None = None
+        call.open_slots += 1
+
+    def __del__(self) -> None:
+        self.call.open_slots -= 1
+        if not self.call.open_slots and not self.call.running:
+            self.call.forget()
+
+
+class _Call:
+    def __init__(self, owner: Recomputation, block: Block, forward: Forward, scope: SnapshotScope) -> None:
+        self._owner, self._block, self._forward, self._scope = owner, block, forward, scope
+        self._slots: list[tuple[Any, torch.Size, torch.dtype]] = []
+        self._arguments: Any = None
+        self._versions: list[tuple[Tensor, int]] = []
+        self._snapshot: Snapshot | None = None
+        self._memo = owner.memo() if owner.memo else None
+        kinds = {"cpu", owner.step.backend.device.type}
+        self._autocast = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
+        self.step = owner.step
+        self.open_slots, self.running = 0, True
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracer.note("host", CALL_SECONDS)
+        inputs: dict[Tensor, _Input] = {}
+        objects: list[Any] = []
+
+        def keep(_: trees.Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                objects.append(leaf)
+                return leaf
+            if leaf not in inputs:  # attention asks whether its query *is* its key
+                inputs[leaf] = self._keep(leaf)
+            return inputs[leaf]
+
+        self._arguments = trees.map_leaves(keep, (args, kwargs))
+        self._snapshot = Snapshot(self._scope, objects)
+        try:
+            with (
+                saved_tensors_hooks(self._pack, _unpack),
+                self._memo.recording() if self._memo else nullcontext(),
+            ):
+                return self._forward(*args, **kwargs)
+        finally:
+            self.running = False
+            if not self.open_slots:
+                self.forget()
+
+    def _keep(self, tensor: Tensor) -> _Input:
+        value, stash = tensor.detach(), self.step.stash
+        if self._scope.effects.inputs:
+            value = value.clone()
+        if tensor.grad_fn is not None:
+            tracer.label(value, "activations")
+        if stash is not None:
+            return _Input(stash(value), tensor.requires_grad)
+        self._versions.append((value, _torch.version(value)))
+        return _Input(lambda: value, tensor.requires_grad)
+
+    def _pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot(self)
+        self._slots.append((ref(slot), _shape(tensor), tensor.dtype))
+        return slot
+
+    def forget(self) -> None:
+        self._arguments = self._snapshot = self._memo = None
+        self._versions = []
+
+    def recompute(self) -> None:
+        if self._snapshot is None or self.running:
+            raise self._violation("needs its saved tensors outside the step's backward pass")
+        if not self._snapshot.is_intact() or any(_torch.version(t) != v for t, v in self._versions):
+            raise self._violation("reads a tensor that was changed in place after it ran")
+        slots = iter(self._slots)
+        last = max(index for index, (slot, _, _) in enumerate(self._slots) if slot() is not None)
+        remaining = last + 1
+
+        def fill(tensor: Tensor) -> None:
+            nonlocal remaining
+            reference, shape, dtype = next(slots)
+            if (_shape(tensor), tensor.dtype) != (shape, dtype):
+                raise self._violation("took another path when it was run again")
+            if (slot := reference()) is not None:
+                slot.tensor = tensor.detach()
+            remaining -= 1
+            if not remaining:
+                raise _Complete
+
+        with ExitStack() as stack, suppress(_Complete):
+            stack.enter_context(torch.enable_grad())
+            for kind, dtype, enabled in self._autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            args, kwargs = self._remade_arguments()
+            stack.enter_context(self._snapshot.revisited(again=not self.step.own_backward))
+            stack.enter_context(saved_tensors_hooks(fill, self._never))
+            if self._memo is not None:
+                stack.enter_context(self._memo.replaying())
+            self._forward(*args, **kwargs)
+        if remaining:
+            raise self._violation("took another path when it was run again")
+
+    def _remade_arguments(self) -> Any:
+        tensors: dict[_Input, Tensor] = {}
+
+        def made(kept: _Input) -> Tensor:
+            if kept not in tensors:
+                tensor = kept.fetch().detach().requires_grad_(kept.requires_grad)
+                tensors[kept] = tensor.clone() if self._scope.effects.inputs else tensor
+            return tensors[kept]
+
+        return trees.map_leaves(
+            lambda _, leaf: made(leaf) if isinstance(leaf, _Input) else leaf, self._arguments
+        )
+
+    def _never(self, _: Any) -> Tensor:
+        raise self._violation("let a tensor of its second run escape")
+
+    def _violation(self, what: str) -> PlanViolation:
+        return PlanViolation(self._owner.strategy, f"{self._block.name or 'the model'} {what}")
+
+
+def _unpack(slot: _Slot) -> Tensor:
+    if slot.tensor is None:
+        slot.call.recompute()
+    tensor = slot.tensor
+    assert tensor is not None
+    if not slot.call.step.own_backward:
+        slot.tensor = None  # a gradient taken inside the loss keeps the graph, and the slot with it
+    return tensor
+
+
+def _shape(tensor: Tensor) -> torch.Size:
+    return torch.Size() if tensor.is_nested else tensor.shape

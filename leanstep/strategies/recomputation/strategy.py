@@ -1,0 +1,192 @@
+"""Recompute blocks during backward, instead of keeping what they save."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from torch import Tensor
+
+from leanstep import _torch
+from leanstep.analysis.analysis import Analysis
+from leanstep.core import tracer
+from leanstep.core.plans import Plan
+from leanstep.core.trees import flat_tensors
+from leanstep.runtime.attributes import RandomState, torch_generators
+from leanstep.runtime.blocks import Block
+from leanstep.runtime.step import Step
+from leanstep.strategies.base import Declined, Strategy, counted
+from leanstep.strategies.recomputation.blocks import Recomputation
+from leanstep.strategies.recomputation.recorder import OperatorRecomputation
+
+_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_MOST_LEVELS = 96
+_MODE_SLOWDOWN = 3.0
+_SEGMENT_RATIOS = (2, 3, 5, 8, 12, 20, 32)
+_SHARES = 16
+# These move or free tensors behind the operators' back, or hide the operators.
+_WITHOUT_SEGMENTS = ("activation_offload", "weight_streaming", "fsdp", "compile")
+
+
+@dataclass(frozen=True)
+class ActivationCheckpointing(Strategy):
+    name = "activation_checkpointing"
+    role = "dial"
+    layer = 3
+
+    blocks: list[str] | None = None  # None: every block that is found
+    keep_products: bool | None = None  # redo only the cheap operators
+    segment_ratio: int | None = None  # recompute runs of operators, in place of blocks
+    share: float | None = None  # of the forward pass, from its start, that is cut into such runs
+
+    def __post_init__(self) -> None:
+        if self.segment_ratio is None:
+            if self.share is not None:
+                raise ValueError("share needs segment_ratio")
+        elif self.blocks is not None or self.keep_products:
+            raise ValueError("segment_ratio goes with neither blocks nor keep_products")
+        elif self.segment_ratio < 1 or not 0 < (1 if self.share is None else self.share) <= 1:
+            raise ValueError("segment_ratio must be at least 1, and share above 0 and at most 1")
+
+    @classmethod
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        partitioner = analysis.partitioner
+        order = partitioner.recomputation_order(
+            analysis.blocks, whole=analysis.compiles
+        )  # no hooks inside a graph
+        if not order:
+            if analysis.profile.has_own_checkpoints:
+                raise Declined("The model already checkpoints its blocks.")
+            if obstacle := partitioner.obstacle(partitioner.root):
+                raise Declined(f"No block can safely run twice: {obstacle}.", "rejected")
+            raise Declined("No block saves more for backward than its own inputs.")
+        whole = partitioner.recomputation_order(analysis.blocks, whole=True)
+        candidates = [[cls(_names(blocks)) for blocks in _thinned(order)]]
+        if whole and whole != order:
+            candidates.append([cls(_names(blocks)) for blocks in _thinned(whole)])
+        if whole and analysis.hardware.is_cuda and not analysis.compiles:
+            candidates.append([cls(_names(blocks), keep_products=True) for blocks in _thinned(whole)])
+        return candidates
+
+    @classmethod
+    def fallbacks(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if analysis.profile.has_own_checkpoints or not analysis.partitioner.total:
+            return ()
+        shares = [*(part / _SHARES for part in range(1, _SHARES)), None]
+        return [[cls(segment_ratio=ratio, share=share) for share in shares] for ratio in _SEGMENT_RATIOS]
+
+    def _blocks(self, analysis: Analysis) -> list[Block]:
+        return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
+
+    def conflict(self, plan: Plan, analysis: Analysis) -> str:
+        if self.segment_ratio is not None:
+            other = next((name for name in _WITHOUT_SEGMENTS if name in plan), None)
+            return f"runs of operators cannot be recomputed together with {other}" if other else ""
+        return next(filter(None, map(analysis.partitioner.obstacle, self._blocks(analysis))), "")
+
+    def apply(self, step: Step, analysis: Analysis) -> None:
+        if self.segment_ratio is not None:
+            saves = math.inf if self.share is None else self.share * len(analysis.profile.saves)
+            OperatorRecomputation(step, self.name, self.segment_ratio, saves)
+            return
+        where, taken = step.backend.device, set(step.recomputed)
+        memo = (lambda: _Products(torch_generators(where))) if self.keep_products else None
+        recomputation = Recomputation(step, self.name, memo)
+        for block in self._blocks(analysis):
+            if block.modules().isdisjoint(taken):
+                recomputation.add(block, analysis.effects(block))
+
+    def estimated_saving(self, analysis: Analysis) -> float:
+        if self.segment_ratio is not None:
+            return (self.share or 1) * analysis.partitioner.total
+        return sum(map(analysis.partitioner.saving, self._blocks(analysis))) * (
+            0.7 if self.keep_products else 1
+        )
+
+    def describe(self, analysis: Analysis) -> str:
+        if self.segment_ratio is not None:
+            part = "the" if self.share is None else f"the first {self.share:.0%} of the"
+            return f"Recomputes {part} forward pass in runs of operators."
+        blocks, whole = self._blocks(analysis), set(analysis.blocks)
+        inner = [block for block in blocks if block not in whole]
+        parts = (
+            [f"{len(blocks) - len(inner)} of {counted(len(whole), 'block')}"]
+            if len(inner) < len(blocks)
+            else []
+        )
+        if inner:
+            parts.append(f"{counted(len(inner), 'cheap part')} such as {inner[0].name}")
+        text = f"Recomputes {' and '.join(parts) or 'nothing'}"
+        text += ", keeping matrix products and attention." if self.keep_products else "."
+        obstacle = analysis.partitioner.obstacle(analysis.partitioner.root)
+        return f"{text} Left out: {obstacle}." if obstacle else text
+
+    def halves(self) -> Sequence[Self]:
+        blocks = self.blocks or []
+        middle = len(blocks) // 2
+        return [replace(self, blocks=half) for half in (blocks[:middle], blocks[middle:])] if middle else []
+
+
+def _names(blocks: list[Block]) -> list[str]:
+    return [block.name for block in blocks]
+
+
+def _thinned(order: list[list[Block]]) -> list[list[Block]]:
+    stride = -(-len(order) // _MOST_LEVELS)
+    return order[::-stride][::-1]
+
+
+class _Products(_torch.TorchDispatchMode):
+    """Keeps the results of matrix products and attention from the first run, for the second."""
+
+    def __init__(self, generators: list[Any]) -> None:
+        super().__init__()
+        self._generators = generators
+        self._kept: list[tuple[Any, RandomState | None] | None] = []
+        self._by_storage: dict[Any, int] = {}
+        self._next: int | None = None  # None while recording
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with tracer.slower_host(_MODE_SLOWDOWN), self:
+            yield
+
+    def replaying(self) -> AbstractContextManager[None]:
+        self._next = 0
+        return self.recording()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, _torch.op_name(op)
+        attention = "scaled_dot_product" in name
+        if not (attention or name in _PRODUCTS) or "out" in kwargs:
+            if self._next is None and self._by_storage:
+                for tensor in flat_tensors(*_torch.written_arguments(op, args, kwargs)):
+                    if (index := self._by_storage.get(_storage(tensor))) is not None:
+                        self._kept[index] = None  # changed in place, so it is no longer the product
+            return op(*args, **kwargs)
+        if self._next is None:
+            result = op(*args, **kwargs)
+            self._by_storage |= {_storage(tensor): len(self._kept) for tensor in flat_tensors(result)}
+            # Skipping attention must leave the generator where its dropout left it.
+            self._kept.append((_aliases(result), RandomState(self._generators) if attention else None))
+            return result
+        self._next += 1
+        kept = self._kept[self._next - 1] if self._next <= len(self._kept) else None
+        if kept is None:
+            return op(*args, **kwargs)
+        self._kept[self._next - 1] = None
+        if kept[1] is not None:
+            kept[1].restore()
+        return kept[0]
+
+
+def _storage(tensor: Tensor) -> int:
+    return 0 if tensor.is_sparse else id(tensor.untyped_storage())
+
+
+def _aliases(result: Any) -> Any:
+    """Autograd is about to attach its graph to the originals."""
+    if isinstance(result, Tensor):
+        return result.detach()
+    return tuple(map(_aliases, result)) if isinstance(result, tuple) else result

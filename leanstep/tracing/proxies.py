@@ -1,0 +1,129 @@
+"""Swaps the user's tensors for stand-ins, and puts everything back."""
+
+import copy
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanstep import _torch
+from leanstep.core.errors import TraceError
+from leanstep.core.trees import map_tensors
+from leanstep.runtime.attributes import Attributes, RandomState, global_generators, within_reach
+from leanstep.runtime.optimizer_state import extra_state, keep_tables, state_holders
+from leanstep.runtime.workload import Workload
+from leanstep.tracing.fakes import CPU, fake_like, view_on
+from leanstep.tracing.values import Values, is_small, proxy_storage
+
+
+class Proxies:
+    def __init__(self, values: Values, undo: ExitStack) -> None:
+        self._values, self._undo = values, undo
+        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
+        self._swapped: set[int] = set()
+        self._remembered: set[int] = set()
+
+    def proxy(self, tensor: Tensor, *, keep_values: bool = True) -> Tensor:
+        """Tensors that share a storage get twins that do."""
+        if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+            kind = "meta" if tensor.is_meta else type(tensor).__name__
+            raise TraceError(f"A {kind} tensor cannot be traced without data. Plan on the device itself.")
+        if tensor.layout is not torch.strided:
+            parts = [self.proxy(part, keep_values=keep_values) for part in _torch.dense_parts(tensor)]
+            coalesced = tensor.is_sparse and tensor.is_coalesced()
+            return _torch.sparse_from_parts(tensor.layout, tensor.shape, parts, coalesced)
+        storage = tensor.untyped_storage()
+        if storage not in self._storages:
+            self._storages[storage] = proxy_storage(storage, tensor.dtype, keep_values)
+        return self._values.own(view_on(self._storages[storage], tensor))
+
+    def batch(self, batch: Any, *, keep_values: bool) -> Any:
+        def proxy(tensor: Tensor) -> Tensor:
+            is_slice = (
+                tensor.layout is torch.strided
+                and tensor.is_cpu
+                and tensor.untyped_storage().nbytes() > tensor.nbytes
+            )
+            if is_slice:
+                return self._compact(tensor, keep_values).requires_grad_(tensor.requires_grad)
+            return self.proxy(tensor, keep_values=keep_values).requires_grad_(tensor.requires_grad)
+
+        return map_tensors(proxy, batch)
+
+    def _compact(self, tensor: Tensor, keep_values: bool) -> Tensor:
+        """Of a slice of a data set, only the slice counts."""
+        layout = torch.empty_like(tensor, device="meta")
+        if keep_values and self._values.known(tensor) and is_small(layout.nbytes, tensor.dtype):
+            return self._values.own(tensor.detach().clone())
+        return fake_like(layout)
+
+    def swap(self, tensor: Tensor, *, keep_values: bool) -> None:
+        """Point the tensor itself at a twin, so that every reference to it follows."""
+        if id(tensor) not in self._swapped and tensor.is_leaf and tensor.layout is torch.strided:
+            proxy = self.proxy(tensor, keep_values=keep_values)
+            self._swapped.add(id(tensor))
+            self._remember(tensor)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.grad = None
+                tensor.data = view_on(proxy.untyped_storage(), proxy)
+
+    def guard(self, tensor: Tensor) -> None:
+        """The step may be about to give one of the user's other tensors a gradient, or other data."""
+        is_users = any(self._values.is_users(part) for part in _torch.dense_parts(tensor))
+        if is_users and tensor.is_leaf:
+            self._remember(tensor)
+
+    def guard_gradient(self, tensor: Tensor) -> None:
+        """For a weight outside the model, which may itself be a fake tensor."""
+        if tensor.requires_grad and tensor.is_leaf:
+            self._remember(tensor)
+
+    def _remember(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._remembered:
+            self._remembered.add(id(tensor))
+            data = tensor.data if tensor.layout in (torch.strided, torch.sparse_coo) else None
+            self._undo.callback(_put_back, tensor, data, tensor.grad, tensor.requires_grad)
+
+    def swap_workload(self, workload: Workload) -> None:
+        parameters = workload.parameters()
+        if any(map(nn.parameter.is_lazy, parameters)):
+            raise TraceError("The model has lazy layers with no shapes yet. Run one batch through it first.")
+        modules, others = workload.reachable()
+        attributes = Attributes(modules, [*others, *within_reach(workload.on_gradients)], parameters=True)
+        self._undo.callback(attributes.restore)
+        self._undo.callback(RandomState([*global_generators(CPU), *attributes.generators]).restore)
+        buffers = list(workload.model.buffers())
+        self._undo.enter_context(_torch.versions_kept([*parameters, *buffers]))
+        for parameter in parameters:
+            self.swap(parameter, keep_values=False)
+        for buffer in buffers:
+            self.swap(buffer, keep_values=True)
+        self._undo.callback(Attributes([], extra_state(workload.optimizer)).restore)
+        self._undo.callback(keep_tables(workload.optimizer))
+        for holder in state_holders(workload.optimizer):
+            for key, state in holder.state.items():
+                holder.state[key] = self._proxy_state(state)
+
+    def _proxy_state(self, state: Any) -> Any:
+        if isinstance(state, dict):
+            return {name: self._proxy_state(value) for name, value in state.items()}
+        if isinstance(state, list):
+            return [self._proxy_state(value) for value in state]
+        if isinstance(state, Tensor):
+            return self.proxy(state, keep_values=not state.dim())  # counts of steps are needed
+        return copy.copy(state)
+
+    def let_go(self) -> None:
+        """From now on a twin lives only as long as the step keeps it."""
+        self._storages.clear()
+
+
+def _put_back(tensor: Tensor, data: Tensor | None, grad: Tensor | None, requires_grad: bool) -> None:
+    with _torch.unobserved(), torch.inference_mode(tensor.is_inference()):
+        if not tensor.is_leaf and _torch.base_of(tensor) is tensor:
+            tensor.detach_()  # a buffer that was written from a tensor with a graph
+        if data is not None:
+            tensor.data = data
+        if tensor.is_leaf:
+            tensor.requires_grad_(requires_grad).grad = grad

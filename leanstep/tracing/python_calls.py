@@ -1,0 +1,45 @@
+"""Sees what a step does to tensors without calling an operator."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from leanstep.tracing.fakes import is_fake
+
+_READS_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Host(Protocol):
+    """The simulation that these calls happen in."""
+
+    is_paused: bool
+
+    def take_in(self, tensor: Tensor) -> None:
+        """A real CUDA tensor is about to be used."""
+
+    def guard(self, tensor: Tensor) -> None:
+        """The tensor is about to be pointed at other data."""
+
+    def assume(self, text: str, uncertain_bytes: int) -> None: ...
+
+
+class PythonCalls(TorchFunctionMode):
+    def __init__(self, host: Host | None) -> None:
+        super().__init__()
+        self._host = host
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        host = self._host
+        if host is not None:
+            if host.is_paused:
+                return function(*args, **(kwargs or {}))
+            if function == _SET_DATA:
+                host.guard(args[0])
+            elif function in _READS_MEMORY and is_fake(args[0]):
+                host.assume("Values read into Python or NumPy are not known, and were taken as 0", 0)
+        return self._call(function, args, kwargs or {})
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)

@@ -1,0 +1,91 @@
+"""Records a trace from real tensors, on the CPU or on CUDA."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanstep import _torch
+from leanstep.core import tracer
+from leanstep.core.trees import flat_tensors
+from leanstep.tracing import higher_order
+from leanstep.tracing.attribution import Attribution
+from leanstep.tracing.calls import Call, has_own_dispatch, signature_of
+from leanstep.tracing.target import current_target
+from leanstep.tracing.tracker import AllocationTracker
+
+
+class Recorder(AllocationTracker):
+    """Tensors are real and so are their lives. Scratch memory inside kernels follows the same rules as
+    in a simulation, since only the allocator can see it."""
+
+    def __init__(self, device: torch.device, *, attribute: bool) -> None:
+        is_cuda = device.type == "cuda"
+        capability = torch.cuda.get_device_capability(device) if is_cuda else (0, 0)
+        attribution = Attribution(within_caller=False) if attribute else None
+        super().__init__(current_target(is_cuda, capability), attribution)
+        has_no_index = is_cuda and device.index is None
+        self._device = torch.device("cuda", torch.cuda.current_device()) if has_no_index else device
+
+    def _is_host_memory(self, tensor: Tensor) -> bool:
+        return tensor.device != self._device if self._target.is_cuda else not tensor.is_cpu
+
+    def _ran_on_host(self, call: Call, hosts: list[bool], result: Any) -> bool:
+        return all(hosts) and all(map(self._is_host_memory, flat_tensors(result)))
+
+
+class _RecordingMode(_torch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _torch.schema(operator) is None:
+            higher_order.check_call(operator, args)
+            return operator(*args, **kwargs)
+        if self._recorder.is_paused:
+            return operator(*args, **kwargs)
+        if types and has_own_dispatch(types):
+            return NotImplemented
+        signature = signature_of(operator)
+        with _torch.no_function_modes():
+            if signature.is_view:
+                if signature.name != "lift_fresh":
+                    self._recorder.meet(flat_tensors(args))
+                result = operator(*args, **kwargs)
+                self._recorder.viewed(signature, result)
+                return result
+            call = Call(signature, args, kwargs)
+            inputs = self._recorder.meet(call.tensors)
+            result = call.run()
+            self._recorder.ran(call, inputs, result)
+            return result
+
+
+@contextmanager
+def record(
+    device: torch.device | str,
+    *,
+    model: nn.Module | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    batch: Any = None,
+    attribute: bool = True,
+) -> Iterator[Recorder]:
+    """Tensors on any other device count as host memory. The recorder can still be read afterwards."""
+    recorder = Recorder(torch.device(device), attribute=attribute)
+    recorder.adopt(model, optimizer, batch)
+    del model, optimizer, batch  # watching must keep nothing alive
+    try:
+        # torch would never again compile a function that it had met under the mode.
+        with torch.compiler.set_stance("force_eager"), tracer.observed_by(recorder), _RecordingMode(recorder):
+            yield recorder
+    except Exception as error:
+        higher_order.check_failure(error)
+        raise
+    finally:
+        recorder.close()

@@ -1,0 +1,141 @@
+"""How long a trace takes: the host queues operators, and streams and the link work them off."""
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+from leanstep.core.hardware import Hardware
+from leanstep.core.trace import Allocation, Event, Note, Operator, Release, Trace
+from leanstep.tracing.allocator import replay
+
+_VIEW_SHARE = 0.3  # of the host's time for an operator that launches a kernel
+_KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
+_FUSED_TRAFFIC, _FUSED_HOST = 0.35, 0.5  # what is left of each when blocks are compiled
+_REMAP_BYTES_PER_SECOND = 50e9  # giving memory back to the driver and taking it again
+_HOST, _UP, _DOWN = "<host>", "<up>", "<down>"
+# How many times longer than its arithmetic or its traffic a CUDA kernel takes, from profiles on an H100.
+_SLOWDOWNS = (
+    ("native_batch_norm", 6.0),
+    ("batch_norm", 2.4),
+    ("convolution", 2.8),
+    ("rnn", 6.0),
+    ("scaled_dot_product", 2.4),
+    ("layer_norm_backward", 2.6),
+    ("layer_norm", 1.4),
+    ("pool", 3.0),
+    ("softmax", 1.3),
+    ("sum", 2.0),
+    ("cat", 2.0),
+    ("addmm", 1.2),
+)
+
+
+@cache
+def _slowdown(name: str) -> float:
+    return next((factor for part, factor in _SLOWDOWNS if part in name), 1.0)
+
+
+def work_seconds(operator: Operator, hardware: Hardware) -> float:
+    rate = hardware.half_flops if operator.unit == "half" else hardware.fp32_flops
+    rate = hardware.tf32_flops or rate if operator.unit == "tf32" else rate
+    seconds = max(operator.flops / rate, operator.bytes_moved / hardware.memory_bandwidth)
+    return seconds * _slowdown(operator.name) if hardware.is_cuda else seconds
+
+
+def _last_step(events: list[Event]) -> int:
+    return max(
+        (i for i, event in enumerate(events) if type(event) is Note and event.kind == "step"), default=0
+    )
+
+
+def step_seconds(trace: Trace, hardware: Hardware) -> float:
+    """Of the trace's last step."""
+    clocks = _Clocks(hardware)
+    for event in trace.events[_last_step(trace.events) :]:
+        if type(event) is Operator:
+            clocks.run(event)
+        elif type(event) is Note:
+            clocks.read(event)
+    return clocks.now()
+
+
+def remapping_seconds(trace: Trace, cap: int) -> float:
+    """What a settled step loses because, under the cap, it must hand cached pages back to get others."""
+    step = trace.events[_last_step(trace.events) :]
+    released = {event.allocation for event in step if type(event) is Release}
+    again = [event for event in step if type(event) is not Allocation or event in released]
+    first = replay(trace, cap, expandable=True)
+    if first is None or not first.releases:
+        return 0.0
+    settled = replay(Trace([*trace.events, *again, *again]), cap, expandable=True)
+    return (settled or first).releases / _REMAP_BYTES_PER_SECOND
+
+
+class _Clocks:
+    """When the host, each stream and each direction of the link are next free. None is the main stream."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._free: dict[Any, float] = defaultdict(float)
+        self._signals: dict[Any, float] = {}
+        self._stream: str | None = None
+        self._repeat = (1, 0.0)
+        self._loops: list[tuple[int, float]] = []
+        self._fused = False
+        self._host_factor = 1.0
+
+    def now(self) -> float:
+        return max(self._free.values(), default=0.0)
+
+    def run(self, operator: Operator) -> None:
+        hardware, free, stream = self._hardware, self._free, self._stream
+        work, host = work_seconds(operator, hardware), hardware.seconds_per_operator * self._host_factor
+        if self._fused:
+            work, host = work * (1 if operator.flops else _FUSED_TRAFFIC), host * _FUSED_HOST
+        free[_HOST] += host * (1 if operator.kernels else _VIEW_SHARE)
+        start = max(free[_HOST], free[stream])
+        if not hardware.is_cuda:
+            free[_HOST] += work
+        elif size := operator.upload_bytes or operator.download_bytes:
+            link = _UP if operator.upload_bytes else _DOWN
+            free[link] = free[stream] = max(start, free[link]) + size / hardware.link_bandwidth
+        elif operator.kernels:
+            free[stream] = start + work + _KERNEL_SECONDS * operator.kernels
+            if stream is not None and free[None] > start:
+                free[None] += work  # streams share one device
+        if operator.syncs:
+            free[_HOST] = max(free[_HOST], free[stream])
+
+    def read(self, note: Note) -> None:
+        free, stream = self._free, self._stream
+        match note.kind:
+            case "host":
+                free[_HOST] += note.value
+            case "slower host":
+                self._host_factor *= note.value
+            case "fused":
+                self._fused = True
+            case "sync":
+                free[_HOST] = max(free[_HOST], free[stream])
+            case "busy":
+                free[stream] = max(free[stream], free[_HOST]) + note.value
+                if stream is None and not self._hardware.is_cuda:
+                    free[_HOST] = free[stream]
+            case "stream":
+                self._stream = note.value
+            case "signal":
+                self._signals[note.value] = max(free[stream], free[_HOST])
+            case "wait":
+                free[stream] = max(free[stream], self._signals.get(note.value, 0.0))
+            case "repeat":
+                self._skip(*self._repeat)
+                self._repeat = (note.value, self.now())
+            case "loop":
+                self._loops.append((note.value, self.now()))
+            case "end loop":
+                self._skip(*self._loops.pop())
+
+    def _skip(self, times: int, start: float) -> None:
+        skipped = (times - 1) * (self.now() - start)
+        for clock in list(self._free) if skipped else ():
+            self._free[clock] += skipped

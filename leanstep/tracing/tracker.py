@@ -1,0 +1,343 @@
+"""Turns operators and the lives of storages into a trace."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from leanstep import _torch
+from leanstep._torch import backward_id, dense_parts, storage_id, storage_users
+from leanstep.core.trace import Allocation, Category, Event, Note, Operator, Release, Trace
+from leanstep.core.trees import flat_tensors, tensors_in
+from leanstep.tracing.attribution import Attribution, Origin
+from leanstep.tracing.calls import Call, Signature, size_of
+from leanstep.tracing.costs import Cost, cost_of
+from leanstep.tracing.cuda.scratch import workspace_bytes
+from leanstep.tracing.labels import Labels
+from leanstep.tracing.target import Target, current_target
+
+# Under any dispatch mode autograd copies in these, where it otherwise writes into the first argument.
+_IN_PLACE_WHEN_UNOBSERVED = {"add", "index_put", "scatter_add", "scatter", "index_add", "masked_scatter"}
+_SOLE_USERS = 2  # of a storage: one tensor, and the Python object that carries our weak reference
+_NOWHERE = Origin()
+_MOST_PLACES_PER_ASSUMPTION = 3
+
+
+class _Block(weakref.ref):
+    """A live storage."""
+
+    __slots__ = ("allocation", "key", "size")
+    allocation: Allocation
+    key: int
+    size: int
+
+
+@functools.cache
+def _without_kernel(name: str) -> Operator:
+    return Operator(name, kernels=0)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class AllocationTracker:
+    """The observer behind `leanstep.core.tracer`, for real tensors and for fake tensors alike."""
+
+    simulated = False
+
+    def __init__(self, target: Target, attribution: Attribution | None) -> None:
+        self.is_paused = False
+        self._target, self._attribution = target, attribution
+        self._labels = Labels(self._allocations_of)
+        self._residents: list[Event] = []  # what was there before the first event, whenever it is found
+        self._events: list[Event] = []
+        self._blocks: dict[int, _Block] = {}
+        self._workspaces: dict[tuple[str, bool], Allocation] = {}
+        self._copy: tuple[Allocation, _Block] | None = None  # an operand, and its needless copy
+        self._last_name = ""
+        self._assumptions: dict[str, list[str]] = {}
+        self._uncertain_bytes = 0
+        self._is_open = True
+
+    # What users of a recording call.
+
+    def adopt(self, model: nn.Module | None = None, optimizer: Any = None, batch: Any = None) -> None:
+        """Label the tensors of these objects. Those not yet seen count as resident from the start."""
+        with _torch.no_function_modes():
+            if model is not None:
+                if self._attribution is not None:
+                    self._attribution.name_modules(model)
+                self._labels.adopt_model(model)
+            if optimizer is not None:
+                self._labels.adopt_optimizer(optimizer)
+            for tensor in tensors_in(batch):
+                self._labels.settle(tensor, "inputs")
+
+    def trace(self) -> Trace:
+        """Everything so far, starting with what was resident."""
+        self._update_labels()
+        assumptions = [
+            f"{text} ({', '.join(places)})." if places else f"{text}."
+            for text, places in self._assumptions.items()
+        ]
+        return Trace(self._residents + self._events, assumptions, self._uncertain_bytes)
+
+    def live(self) -> list[Allocation]:
+        self._update_labels()
+        return [*(block.allocation for block in list(self._blocks.values())), *self._workspaces.values()]
+
+    def tracks(self, tensor: Tensor) -> bool:
+        """Whether this tensor's storage is in the trace."""
+        with _torch.no_function_modes():
+            return any(storage_id(part) in self._blocks for part in dense_parts(tensor))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Operators in here are real and are not recorded. They must not be given fake tensors."""
+        before, self.is_paused = self.is_paused, True
+        try:
+            yield
+        finally:
+            self.is_paused = before
+
+    def restart(self) -> None:
+        """Drop the history, so that a long loop does not pile it up. What is alive becomes resident."""
+        self._residents, self._events, self._copy = list(self.live()), [], None
+        if self._attribution is not None:
+            self._attribution.forget_graph()
+
+    def close(self) -> None:
+        self._update_labels()
+        self._is_open = False
+
+    # The observer of `leanstep.core.tracer`.
+
+    def note(self, kind: str, value: Any = None) -> None:
+        if kind == "absent":  # another rank holds this tensor, so it never takes memory here
+            with _torch.no_function_modes():
+                for allocation in self._allocations_of(value):
+                    allocation.bytes = 0
+            return
+        if kind == "step":
+            self._target = current_target(self._target.is_cuda, self._target.capability)
+            with _torch.no_function_modes():
+                self._labels.find_optimizer_state()
+        self._events.append(Note(kind, value))
+
+    def label(self, tensor: Tensor, category: Category) -> None:
+        with _torch.no_function_modes():
+            self._labels.settle(tensor, category)
+
+    def put_on_host(self, tensor: Tensor) -> None:
+        with _torch.no_function_modes():
+            for allocation in self._allocations_of(tensor):
+                allocation.on_host = True
+
+    def is_on_host(self, tensor: Tensor) -> bool:
+        with _torch.no_function_modes():
+            blocks = (self._blocks.get(storage_id(part)) for part in dense_parts(tensor))
+            return any(block is not None and block.allocation.on_host for block in blocks)
+
+    # What the dispatch modes call.
+
+    def assume(self, text: str, uncertain_bytes: int = 0) -> None:
+        places = self._assumptions.setdefault(text, [])
+        self._uncertain_bytes = max(self._uncertain_bytes, uncertain_bytes)
+        if len(places) < _MOST_PLACES_PER_ASSUMPTION:
+            source = self._origin().source
+            if source and source not in places:
+                places.append(source)
+
+    def meet(self, tensors: list[Tensor]) -> list[Allocation]:
+        """The allocations behind an operator's arguments, before it runs."""
+        self._copy = None
+        found: list[Allocation] = []
+        for tensor in tensors:
+            block = self._blocks.get(storage_id(tensor)) if tensor.layout is torch.strided else None
+            found += self._allocations_of(tensor) if block is None else (block.allocation,)
+        return found
+
+    def viewed(self, signature: Signature, result: Any) -> None:
+        name, origin = signature.name, self._origin()
+        if name == "detach":  # autograd's own, mostly, and only under a dispatch mode
+            if backward_id() != -1:
+                self._labels.spot_gradient(result)
+            return
+        if name == "lift_fresh":
+            for allocation in self._register(result, name, origin):
+                # A plain number, such as an optimizer's count of steps, stays on the host.
+                allocation.on_host |= self.simulated and self._target.is_cuda and not result.dim()
+        elif name == "set_" or (isinstance(result, Tensor) and result.layout is not torch.strided):
+            self._register(result, name, origin)
+        self._last_name = name
+        self._events.append(_without_kernel(name))
+
+    def ran(self, call: Call, inputs: list[Allocation], result: Any) -> None:
+        cost, origin = cost_of(call, result, self._target), self._origin()
+        in_backward = backward_id() != -1
+        if in_backward:
+            self._labels.backward_runs()
+        first_event = len(self._events)
+        results = flat_tensors(result)
+        if call.name == "native_dropout":
+            results.reverse()  # the mask comes first, and order decides fragmentation
+        made = [made for tensor in results for made in self._register(tensor, call.name, origin)]
+        hosts = [allocation.on_host for allocation in inputs]
+        if self._ran_on_host(call, hosts, result):
+            for allocation in made:
+                allocation.on_host = True
+            self._events.append(_without_kernel(call.name))
+        else:
+            if cost.libraries:
+                self._open_libraries(cost, in_backward)
+            if cost.scratch:
+                self._add_scratch(cost, first_event, len(made), origin)
+            if cost.assumption:
+                self._assumptions.setdefault(cost.assumption, [])
+            is_copy = self._target.is_cuda and call.name in ("copy_", "_to_copy")
+            self._events.append(_as_transfer(call, cost.operator, hosts, made) if is_copy else cost.operator)
+        if made:
+            self._labels.made(call.name, inputs, made, result, in_backward)
+            if call.name in _IN_PLACE_WHEN_UNOBSERVED and self._may_be_needless(call, result, in_backward):
+                self._copy = (inputs[0], self._blocks[storage_id(result)])
+        self._last_name = call.name
+
+    # Where real tensors and fake tensors differ.
+
+    def _is_host_memory(self, tensor: Tensor) -> bool:
+        return False
+
+    def _ran_on_host(self, call: Call, hosts: list[bool], result: Any) -> bool:
+        return bool(hosts) and all(hosts) and call.kwargs.get("device") is None
+
+    def _met_external(self, tensor: Tensor) -> None:
+        """A tensor from before the recording has turned up."""
+
+    # Storages.
+
+    def _origin(self) -> Origin:
+        return _NOWHERE if self._attribution is None else self._attribution.origin()
+
+    def _track(self, tensor: Tensor, key: int, op: str, origin: Origin) -> Allocation:
+        storage, shape = tensor.untyped_storage(), () if tensor.is_nested else tuple(tensor.shape)
+        on_host, dtype = self._is_host_memory(tensor), _dtype_name(tensor.dtype)
+        allocation = Allocation(storage.nbytes(), "temporaries", on_host, shape, dtype, op, *origin)
+        block = self._blocks[key] = _Block(storage, self._release)
+        block.allocation, block.key, block.size = allocation, key, allocation.bytes
+        return allocation
+
+    def _release(self, block: Any) -> None:
+        if not self._is_open or block.key not in self._blocks:
+            return
+        del self._blocks[block.key]
+        self._labels.released(block.allocation)
+        if self._copy is not None and self._copy[0] is block.allocation:
+            self._undo_copy(*self._copy)
+        else:
+            self._events.append(Release(block.allocation))
+
+    def _allocations_of(self, tensor: Tensor) -> list[Allocation]:
+        found = []
+        for part in dense_parts(tensor):
+            key = storage_id(part)
+            if key not in self._blocks:
+                self._met_external(tensor)
+                allocation = self._track(part, key, "", _NOWHERE)
+                is_weight = isinstance(_torch.base_of(tensor), nn.Parameter)
+                allocation.category = "parameters" if is_weight else "buffers"
+                self._residents.append(allocation)
+            found.append(self._blocks[key].allocation)
+        return found
+
+    def _register(self, tensor: Tensor, op: str, origin: Origin) -> list[Allocation]:
+        made = []
+        for part in dense_parts(tensor):
+            key = storage_id(part)
+            block = self._blocks.get(key)
+            if block is None or block.size != part.untyped_storage().nbytes():
+                made.append(self._track(part, key, op, origin))
+                self._events.append(made[-1])
+                if block is not None:  # resized
+                    self._events.append(Release(block.allocation))
+        return made
+
+    def _update_labels(self) -> None:
+        if self._is_open:
+            with _torch.no_function_modes():
+                self._labels.find_optimizer_state()
+            self._labels.forward_so_far()
+
+    # Memory inside kernels.
+
+    def _open_libraries(self, cost: Cost, in_backward: bool) -> None:
+        for library in cost.libraries:
+            if (library, in_backward) not in self._workspaces:  # backward has a thread of its own
+                workspace = Allocation(workspace_bytes(library, self._target), "workspaces", op=library)
+                self._workspaces[library, in_backward] = workspace
+                self._events.append(workspace)
+
+    def _add_scratch(self, cost: Cost, first_event: int, results: int, origin: Origin) -> None:
+        name, events = cost.operator.name, self._events
+        end = len(events)
+        for stage in reversed(cost.scratch):
+            taken = [
+                Allocation(size, "workspaces", False, (), "", name, *origin, stage.optional)
+                for size in stage.sizes
+            ]
+            released = map(Release, reversed(taken))
+            at = first_event if stage.throughout else end
+            if stage.results_to_come:
+                at = first_event + max(results - stage.results_to_come, 0)
+            if stage.throughout:
+                events[at:at] = taken
+                events += released
+            else:
+                events[at:at] = [*taken, *released]
+            self._uncertain_bytes = max(self._uncertain_bytes, stage.uncertain_bytes)
+
+    # Copies that only observing causes.
+
+    def _may_be_needless(self, call: Call, result: Tensor, in_backward: bool) -> bool:
+        operand = call.args[0]
+        if call.is_sparse or not isinstance(operand, Tensor) or operand.shape != result.shape:
+            return False
+        if operand.untyped_storage().nbytes() != result.untyped_storage().nbytes():
+            return False
+        if in_backward and not torch.is_grad_enabled():
+            return storage_users(storage_id(operand)) <= _SOLE_USERS
+        # A linear layer adds its bias to the product of a strided input.
+        return call.name == "add" and self._last_name == "_unsafe_view" and call.tensors[-1].dim() == 1
+
+    def _undo_copy(self, operand: Allocation, block: _Block) -> None:
+        """The operand died before the next operator, so an unobserved run would have written into it."""
+        self._copy = None
+        if self._blocks.get(block.key) is not block:
+            self._events.append(Release(operand))
+            return
+        position = len(self._events) - 1
+        while self._events[position] is not block.allocation:
+            position -= 1
+        del self._events[position]
+        self._labels.merged(block.allocation, operand)
+        block.allocation = operand
+
+
+def _as_transfer(call: Call, operator: Operator, hosts: list[bool], made: list[Allocation]) -> Operator:
+    ends = [allocation.on_host for allocation in made] + hosts
+    if len(ends) != 2 or ends[0] == ends[1]:
+        return operator
+    size, (to_host, from_host) = size_of(call.args[0]), ends
+    return dataclasses.replace(
+        operator,
+        bytes_moved=size,
+        upload_bytes=size * from_host,
+        download_bytes=size * to_host,
+        syncs=not call["non_blocking"],
+    )

@@ -1,1 +1,0 @@
-"""What the trainer does between the user and the step: choosing plans, and recovering."""
