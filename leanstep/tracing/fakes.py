@@ -22,7 +22,7 @@ _serial = itertools.count()
 
 @functools.cache
 def _address_space() -> tuple[mmap.mmap, int]:
-    """Mapped, not invented, so that code which reads a fake tensor's memory finds zeros and does not crash."""
+    """Map the range that fake tensors point into, so that code which reads one finds zeros."""
     options = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
     size = TIB
     while size >= GIB:

@@ -12,8 +12,8 @@ _REQUEST = re.compile(r"tried to allocate (\d[\d.]* (?:bytes|[KMG]iB))", re.IGNO
 _NOTABLE_WASTE = 0.1  # with less, the next request would fail too, and the tensors are the cause
 _OFFLOAD = "A smaller batch will do little. `leanstep plan` on this script says what offloading saves."
 _REMEDIES = {
-    "activations": "Activations saved for backward are most of it. Recomputing or splitting the batch shrinks "
-    "them: `leanstep plan` on this script says how far. In evaluation, use torch.no_grad().",
+    "activations": "Activations saved for backward are most of it. Recomputing or splitting the batch "
+    "shrinks them: `leanstep plan` on this script says how far. In evaluation, use torch.no_grad().",
     "optimizer_state": _OFFLOAD,
     "parameters": _OFFLOAD,
     "unattributed": "Most of it was allocated before the watch began. Start the watch earlier to see where.",

@@ -197,7 +197,7 @@ class _Move:
         edits.replace(self.file, update.path[-1], text)
 
     def _move_reads_per_piece(self, loop: ast.stmt | None, update: Site) -> None:
-        """The loss now exists once for each update, so what read it for each micro-batch moves after the step."""
+        """Move what read the loss of each micro-batch after the step: there is now one loss an update."""
         step = self.step
         after_update = {s for _, _, after in list(siblings(update))[:1] for s in after}
         moved = {*step.forward.statements, step.forward.site.path[-1]}

@@ -23,7 +23,7 @@ from leanstep.tracing.simulation import simulate, without_data
 
 
 def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]]:
-    """Also for one micro-batch, if the script has a setting for more: the advice should outlive a change of it."""
+    """Find the script's own accumulation, even at one micro-batch if a setting allows more."""
     joined = replace(step, statements=list(step.statements), joins=True)
     divisor = joined.take_divisor()
     if step.pieces == 1 and (divisor is None or divisor.isdecimal()):
