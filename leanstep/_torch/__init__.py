@@ -1,5 +1,9 @@
-"""Every private torch API that leanstep relies on. tests/unit/test_torch_internals.py guards each."""
+"""Every private torch API that leanstep relies on. The tests in tests/unit/torch_internals guard each."""
 
 # ruff: noqa: F403
-from leanstep._torch.runtime import *
-from leanstep._torch.tracing import *
+from leanstep._torch.allocators import *
+from leanstep._torch.autograd import *
+from leanstep._torch.dispatch import *
+from leanstep._torch.modules import *
+from leanstep._torch.optimizers import *
+from leanstep._torch.tensors import *

@@ -10,5 +10,5 @@ def start_fsdp(root: nn.Module) -> None:
 
 
 def forget_fsdp(module: nn.Module) -> None:
-    """Otherwise FSDP2 refuses to wrap the module again."""
+    """Drop FSDP2's record of the module, without which it refuses to wrap the module again."""
     _module_state_mapping.pop(module, None)

@@ -12,7 +12,6 @@ from unittest.mock import patch
 import torch
 import torch.distributed
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _device
 from torch.utils.data import DataLoader
 
 from leanstep.core.errors import UsageError
@@ -73,11 +72,6 @@ def _join_alone(
     if ranks > 1:
         raise UsageError(f"The script would wait for {ranks} ranks. {AS_ONE_PROCESS}")
     real("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-
-
-def has_default_device() -> bool:
-    """Inside `with torch.device(...)`, or after `torch.set_default_device`."""
-    return _device.CURRENT_DEVICE is not None
 
 
 def _answers(hardware: Hardware) -> dict[str, Any]:

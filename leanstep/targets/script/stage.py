@@ -14,12 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanstep._torch import no_dispatch_modes, no_function_modes, unobserved
+from leanstep._torch import has_default_device, no_dispatch_modes, no_function_modes, unobserved
 from leanstep.core import tracer
 from leanstep.core.frames import OWN_PACKAGE, frame_package
 from leanstep.core.trace import Trace
 from leanstep.core.trees import leaves, map_tensors, tensors_in
-from leanstep.targets.script.mock_cuda import has_default_device
 from leanstep.targets.script.tidy import EVALUATION, SKIPPED
 from leanstep.targets.user_code import frames_from, is_user_file
 from leanstep.tracing.fakes import fake_like, is_fake

@@ -1,4 +1,4 @@
-"""Each fails when torch moves a private API that memory/internals.py relies on."""
+"""Each fails when torch moves a private API that tracing relies on."""
 
 import sys
 

@@ -1,0 +1,141 @@
+"""Operators, their schemas and kernels, and the modes that see them."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils import _device
+from torch.utils._device import DeviceContext as DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_C: Any = torch._C
+_KEYS = _C.DispatchKey
+_AUTOCAST_CPU = _C.DispatchKeySet(_KEYS.AutocastCPU)
+
+aten: Any = torch.ops.aten
+no_dispatch_modes: Callable[[], Any] = _C._DisableTorchDispatch
+no_function_modes: Callable[[], Any] = _C.DisableTorchFunction
+plain_tensor_functions: Callable[[], Any] = _C.DisableTorchFunctionSubclass
+no_autocast: Callable[[], Any] = _C._DisableAutocast
+HIGHER_ORDER_CALL = torch._ops.HigherOrderOperator.__call__.__code__
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with no_function_modes(), no_dispatch_modes():
+        yield
+
+
+def below_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU)
+
+
+def function_mode_is_active(mode: Any) -> bool:
+    return mode in torch.overrides._get_current_function_mode_stack()
+
+
+@contextmanager
+def function_mode_lifted(is_unneeded: Callable[[Any], bool]) -> Iterator[None]:
+    """Leave the innermost function mode for a while, if it is not needed."""
+    if not is_unneeded(torch.overrides._get_current_function_mode()):
+        yield
+        return
+    with torch.overrides._pop_mode_temporarily():
+        yield
+
+
+def has_default_device() -> bool:
+    """Whether `torch.set_default_device` has set one."""
+    return _device.CURRENT_DEVICE is not None
+
+
+def schema(operator: Any) -> Any:
+    """An operator's schema; None for a higher-order operator, such as flex_attention."""
+    return getattr(operator, "_schema", None)
+
+
+def op_name(op: Any) -> str:
+    return op._schema.name.partition("::")[2]
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by name, defaults included."""
+    arguments = op._schema.arguments
+    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
+    return defaults | dict(zip((a.name for a in arguments), args, strict=False)) | kwargs
+
+
+def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """What an operator changes in place. Batch norm does so without declaring it."""
+    name, arguments = op_name(op), op._schema.arguments
+    if "batch_norm" in name and "backward" not in name:
+        named = named_arguments(op, args, kwargs)
+        statistics = [named.get("running_mean"), named.get("running_var")]
+        return statistics if named.get("training", "no_" not in name) else []
+    if not op._schema.is_mutable:
+        return []
+    named = named_arguments(op, args, kwargs)
+    return [named.get(a.name) for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether the operator is only a recipe of other operators."""
+    name = operator.name()
+    if not _C._dispatch_has_kernel(name):
+        return False
+    has = _C._dispatch_has_kernel_for_dispatch_key
+    return has(name, "CompositeImplicitAutograd") and not has(name, "CPU")
+
+
+def run_composite(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def registered_at(key: str) -> set[str]:
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def find_operator(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
+
+
+@contextmanager
+def kernels_replaced(key: str, kernels: Mapping[str, Callable[..., Any] | None]) -> Iterator[None]:
+    """Replace aten kernels at one dispatch key. None makes an operator skip the key."""
+    library = _C._dispatch_library("IMPL", "aten", "")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns of every override
+            for name, kernel in kernels.items():
+                library.impl(name, key, kernel or torch.library.fallthrough_kernel, False)
+        yield
+    finally:
+        library.reset()
+
+
+def convolves_with_onednn(source: torch.Tensor, weight: torch.Tensor, *geometry: Any) -> bool:
+    backend = _C._select_conv_backend(source, weight, None, *geometry)
+    return not backend.name.startswith("Slow")  # not every oneDNN backend has a name
+
+
+def finished_collective() -> Any:
+    """A finished piece of work, as a c10d operator returns."""
+    return _C._distributed_c10d.FakeWork().boxed()
+
+
+@contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,0 +1,69 @@
+"""An optimizer's step hooks, and its step without them."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+FOREACH_DEVICES = (sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices")  # to patch
+
+
+def _step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
+    """The pre-hooks and the post-hooks. A wrapper that skips `Optimizer.__init__` has none."""
+    return [vars(optimizer).get(f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return any(_step_hook_tables(optimizer))
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """Whether hooks can be registered. A wrapper that skips `Optimizer.__init__` takes none."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def run_step_pre_hooks(optimizer: Optimizer) -> None:
+    for hook in chain(_global_optimizer_pre_hooks.values(), optimizer._optimizer_step_pre_hooks.values()):
+        hook(optimizer, (optimizer,), {})
+
+
+def run_step_post_hooks(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]  # schedulers warn without it
+    for hook in chain(optimizer._optimizer_step_post_hooks.values(), _global_optimizer_post_hooks.values()):
+        hook(optimizer, (optimizer,), {})
+
+
+@contextmanager
+def step_hooks_suspended(optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    tables = [table for member in optimizers for table in _step_hook_tables(member)]
+    saved = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, saved, strict=True):
+            table.update(hooks)
+
+
+def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
+    """The class's `step`, without the wrapper that runs hooks."""
+    step: Any = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) and hasattr(step, "__wrapped__") else step
+
+
+def step_is_patched(optimizer: Optimizer) -> bool:
+    patch = vars(optimizer).get("step")
+    return patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")
+
+
+def without_hooks(optimizer: Optimizer) -> Optimizer:
+    """A shallow copy with no step hooks. `copy.copy` would drop every attribute but three."""
+    clone = object.__new__(type(optimizer))
+    vars(clone).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
+    vars(clone).pop("step", None)
+    return clone
