@@ -15,7 +15,7 @@ from leanstep._torch import version
 from leanstep.core.errors import UsageError
 from leanstep.core.trees import tensors_in
 from leanstep.fit import randomness
-from leanstep.runtime.attributes import RandomState
+from leanstep.runtime.attributes import RandomState, find_generators
 
 END: Any = object()
 # A loader shares the global generators with dropout, so their state is kept for the reads that drew from
@@ -33,7 +33,7 @@ class Feed:
             loader, "use_stateful_dataloader", True
         )
         self._globals = randomness.global_generators(torch.device("cpu"))
-        self._own = dict(randomness.held_generators(loader, "loader"))
+        self._own = find_generators({"loader": loader})
         self._iterator: Iterator[Any] | None = None
         self._count = 0  # batches handed out in this epoch
         self._loaded: dict[str, Any] | None = None

@@ -6,7 +6,7 @@ import inspect
 import random
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy
 import torch
 from torch import nn
 
+from leanstep import _torch
 from leanstep.runtime.registered import Registered
 
 _GENERATORS = (torch.Generator, random.Random, numpy.random.RandomState, numpy.random.Generator)
@@ -112,10 +113,65 @@ def within_reach(function: Any, depth: int = 2) -> Iterator[Any]:
         yield from within_reach(item, depth - 1)
 
 
+_NOT_SEARCHED = (type(None), int, float, str, torch.Tensor, nn.Module, types.ModuleType, type, Variables)
+
+
+def find_generators(roots: Mapping[str, Any]) -> dict[str, Any]:
+    """The random generators that these objects hold in attributes and containers, by path.
+
+    Saved states store these names, so they must be the same in the next process and the next release.
+    """
+    found: dict[str, Any] = {}
+    barren: dict[int, int] = {}  # by id: the least depth from which an object led to none
+
+    def visit(value: Any, name: str, depth: int) -> None:
+        if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+            # A CUDA generator's state means nothing to a CPU generator, so they never share a name.
+            kind = value.device.type if isinstance(value, torch.Generator) else type(value).__name__
+            found[f"{name}:{kind}"] = value
+        elif not isinstance(value, _NOT_SEARCHED) and depth < barren.get(id(value), _DEEPEST + 1):
+            before = len(found)
+            parts = value if isinstance(value, (*_CONTAINERS, tuple)) else getattr(value, "__dict__", {})
+            if len(parts) <= _LARGEST_CONTAINER:
+                for key, part in list(parts.items() if isinstance(parts, Mapping) else enumerate(parts)):
+                    visit(part, f"{name}.{key}", depth + 1)
+            if len(found) == before:
+                barren[id(value)] = depth
+
+    for name, root in roots.items():
+        visit(root, name, 0)
+    return found
+
+
+def module_attributes(modules: Iterable[tuple[str, nn.Module]], prefix: str = "model") -> dict[str, Any]:
+    """What these modules hold besides parameters, buffers and children, as roots for `find_generators`."""
+    return {
+        f"{prefix}.{path}.{key}": vars(module)[key]
+        for path, module in modules
+        for key in vars(module).keys() - _MODULE_PLUMBING
+    }
+
+
+def reached_objects(functions: Mapping[str, Any]) -> dict[str, Any]:
+    """What these functions find by a global name or in a closure, as roots for `find_generators`."""
+    roots: dict[str, Any] = {}
+    for owner, function in functions.items():
+        reached = list(within_reach(function))
+        direct = [item for item in reached if isinstance(item, _GENERATORS)]
+        roots |= {f"{owner}.{number}": item for number, item in enumerate(direct)}
+        if (bare := inspect.unwrap(function)) is not function:
+            reached += within_reach(bare)
+        for number, item in enumerate(reached):
+            if isinstance(item, nn.Module):
+                roots |= module_attributes(item.named_modules(), f"{owner}.reached.{number}")
+            else:
+                roots[f"{owner}.reached.{number}"] = item
+    return roots
+
+
 def reachable_generators(functions: Iterable[Any]) -> list[Any]:
-    """Generators that these functions reach by a global name or through a closure."""
-    distinct = {inspect.unwrap(getattr(function, "__func__", function)) for function in functions}
-    return [item for function in distinct for item in within_reach(function) if isinstance(item, _GENERATORS)]
+    distinct = {getattr(function, "__func__", function) for function in functions}
+    return list(find_generators(reached_objects({str(id(f)): f for f in distinct})).values())
 
 
 class RandomState:
@@ -145,31 +201,35 @@ class Attributes:
         parameters: bool = False,
     ) -> None:
         """Leave `parameters` out during a step: sharding swaps them as it goes."""
-        self.generators: list[Any] = []
+        self._modules, self._others = list(modules), list(others)
         self.tensors: dict[torch.Tensor, str] = {}  # buffers and plain tensor attributes
         self._copies: list[tuple[str, Any, Any]] = []
         self._seen: set[int] = set()
-        for name, module in modules:
+        for name, module in self._modules:
             prefix, attributes = f"{name}." if name else "", vars(module)
             self._copies.append((prefix, attributes, attributes.copy()))
             registered = Registered(module, parameters=parameters)
             self._copies.append((prefix, registered, registered.read()))
-            buffers: Any = module._buffers  # of a TorchScript module, only a view of its own table
+            buffers: Any = _torch.own_buffers(module)  # of a TorchScript module, only a view of its table
             self._visit(prefix, buffers if isinstance(buffers, dict) else dict(buffers.items()), 0)
             for key in attributes.keys() - _MODULE_PLUMBING:
                 self._visit(prefix + key, attributes[key], 0)
-        for other in list(others):  # kept alive, since they are told apart by id
+        for other in self._others:
             self._visit(type(other).__name__, other, 0)
 
+    @functools.cached_property
+    def generators(self) -> list[Any]:
+        roots = module_attributes((str(n), module) for n, (_, module) in enumerate(self._modules))
+        found = find_generators(roots | {str(n): other for n, other in enumerate(self._others)})
+        return list({id(generator): generator for generator in found.values()}.values())
+
     def _visit(self, name: str, value: Any, depth: int) -> None:
-        if value is None or isinstance(value, int | float | str) or id(value) in self._seen:
+        if value is None or isinstance(value, (int, float, str, *_GENERATORS)) or id(value) in self._seen:
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
             if not isinstance(value, nn.Parameter):
                 self.tensors[value] = name
-        elif isinstance(value, _GENERATORS):
-            self.generators.append(value)
         elif isinstance(value, Variables):
             self._copies.append(("", value, value.read()))
         elif depth > _DEEPEST:
