@@ -20,6 +20,7 @@ TARGET is one of:
 
 exit codes: 0 fits, 1 does not fit, 2 bad usage or the target did not load
 """
+_VERBOSE = "log what leanstep is doing, with tracebacks"
 _KIND_NAMES = {"workload": "a workload file", "script": "a script", "model": "a bare model"}
 _KIND_NAMES["hub"] = "a Hugging Face model"
 _ONLY_FOR: dict[str, tuple[Kind, ...]] = {
@@ -43,10 +44,12 @@ def build_parser() -> argparse.ArgumentParser:
         description="Run the same PyTorch training inside a memory budget, and see where every byte goes.",
     )
     parser.add_argument("--version", action="version", version=f"leanstep {__version__}")
+    parser.add_argument("-v", dest="verbose", action="store_true", help=_VERBOSE)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
     def add(name: str, summary: str, **more: Any) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False, **more)
+        command.add_argument("-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help=_VERBOSE)
         command.set_defaults(traceback=False)
         return command
 

@@ -13,6 +13,7 @@ from rich.table import Table
 
 from leanstep.cli.arguments import make_request
 from leanstep.cli.isolation import ChildDiedError, ChildFailedError, preload, run_isolated
+from leanstep.cli.log import logger
 from leanstep.cli.outcome import Planned
 from leanstep.core.errors import UsageError
 from leanstep.core.figures import BenchRow
@@ -136,6 +137,7 @@ def _measure(request: Request, planned: Planned, row: BenchRow) -> BenchRow:
         outcome = "out_of_memory" if error.killed else "failed"
         return dataclasses.replace(row, outcome=outcome, detail=str(error))  # type: ignore[arg-type]
     except ChildFailedError as error:
+        logger.debug("The row %s failed:\n%s", row.name, error.stack)
         return dataclasses.replace(row, outcome="failed", detail=str(error))
     return measured
 

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -17,8 +18,9 @@ from unittest import mock
 
 import psutil
 
+from leanstep.cli.log import debug_log, logger
 from leanstep.core.errors import LeanstepError
-from leanstep.targets.user_code import explain, frames_from, quote_line, run_job
+from leanstep.targets.user_code import explain, failed_line, frames_from, quote_line, run_job
 
 _POLL_SECONDS = 0.25
 _IDLE_SECONDS = 30.0
@@ -94,7 +96,9 @@ def run_isolated(function: str, *arguments: Any, quiet: bool = False) -> Any:
     """Call "module:function" in a child. No process that it started outlives the call."""
     context: Any = multiprocessing.get_context("fork" if _can_fork() else "spawn")
     ours, theirs = context.Pipe()
-    child = context.Process(target=_serve, args=(theirs, function, arguments, quiet))
+    verbose = logger.level == logging.DEBUG
+    logger.debug("Starting a %s process for %s", context.get_start_method(), function)
+    child = context.Process(target=_serve, args=(theirs, function, arguments, quiet and not verbose, verbose))
     child.start()
     theirs.close()
     family = _Family(child.pid)
@@ -178,7 +182,7 @@ def _stuck(pipe: Connection, what: str) -> ChildFailedError:
     )
 
 
-def _serve(pipe: Connection, function: str, arguments: tuple[Any, ...], quiet: bool) -> None:
+def _serve(pipe: Connection, function: str, arguments: tuple[Any, ...], quiet: bool, verbose: bool) -> None:
     global _to_parent
     _to_parent = pipe
     if hasattr(os, "setsid"):
@@ -196,9 +200,10 @@ def _serve(pipe: Connection, function: str, arguments: tuple[Any, ...], quiet: b
     pid = os.getpid()
     try:
         module, _, name = function.partition(":")
-        answer = ("result", run_job(getattr(importlib.import_module(module), name), *arguments))
+        with debug_log() if verbose else contextlib.nullcontext():
+            answer = ("result", run_job(getattr(importlib.import_module(module), name), *arguments))
     except SystemExit as error:
-        line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        line = failed_line(error)
         message = f"Your code exited ({error.code!r}) before anything could be planned.{line}"
         if "parse_args" in line:
             message += "\nGive it its arguments after `--`."

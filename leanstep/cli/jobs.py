@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from leanstep.api import bench_plans, plan_baseline_only, plan_workload
 from leanstep.backends.select import resolve_device, resolve_hardware
 from leanstep.cli.isolation import expect_progress
+from leanstep.cli.log import logger
 from leanstep.cli.outcome import Planned
 from leanstep.core.errors import LeanstepError, TraceError, UsageError
 from leanstep.core.figures import BenchRow, Finding
@@ -20,7 +21,7 @@ from leanstep.targets.hub import load_hub_model
 from leanstep.targets.loaded import Loaded
 from leanstep.targets.request import Request
 from leanstep.targets.script.load import load_script, measure_script
-from leanstep.targets.user_code import explain
+from leanstep.targets.user_code import cause_of
 from leanstep.targets.workload_file import load_workload_file
 from leanstep.tracing.simulation import without_data
 from leanstep.units import format_size
@@ -40,11 +41,13 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
     loaded = None
     try:
         loaded = _load(request, hardware, real=needs_data is not None)
+        logger.debug("Loaded %s; planning for %s", request.target.name, hardware)
         precision = _precision(request, loaded)
         report = _report(request, loaded, hardware, precision)
     except Exception as error:
         if needs_data is None and _data_may_help(error, request, hardware, loading=loaded is None):
-            return explain(error).splitlines()[0]
+            logger.debug("The target does not run without data", exc_info=True)
+            return cause_of(error).splitlines()[0]
         raise
     if needs_data is not None:
         loaded.assumptions.append(f"It was loaded with real data, because without: {needs_data}")

@@ -6,8 +6,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from leanstep.cli.arguments import parse
+from leanstep.cli.log import debug_log
 from leanstep.core.errors import LeanstepError
 
 FITS, DOES_NOT_FIT, BAD_USAGE, INTERRUPTED = 0, 1, 2, 130
@@ -17,12 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     show_stack = False
     try:
         options = parse(list(sys.argv[1:] if argv is None else argv))
-        show_stack = options.traceback
+        show_stack = options.traceback or options.verbose
         if argv is None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are ended
         from leanstep.cli import commands
 
-        succeeded = getattr(commands, options.command)(options)
+        with debug_log() if options.verbose else nullcontext():
+            succeeded = getattr(commands, options.command)(options)
         sys.stdout.flush()
         return FITS if succeeded else DOES_NOT_FIT
     except SystemExit as error:  # argparse has printed why

@@ -1,7 +1,10 @@
 """Tells the user's code from leanstep's and torch's on the call stack, wherever a module is kept."""
 
+import os
 import sys
+import sysconfig
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import cache
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -19,6 +22,30 @@ def package_of(module: str | None) -> str:
 
 def frame_package(frame: FrameType) -> str:
     return package_of(frame.f_globals.get("__name__"))
+
+
+class Author(Enum):
+    USER = auto()
+    LIBRARY = auto()  # an installed package
+    PLUMBING = auto()  # Python, torch or leanstep
+
+
+@cache
+def _author(module: str | None, filename: str) -> Author:
+    if package_of(module) in ("torch", OWN_PACKAGE) or filename.startswith("<frozen"):
+        return Author.PLUMBING
+    path = PurePath(os.path.realpath(filename))
+    if {"site-packages", "dist-packages"} & {*path.parts}:
+        return Author.LIBRARY
+    return (
+        Author.PLUMBING
+        if path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib")))
+        else Author.USER
+    )
+
+
+def author_of(frame: FrameType) -> Author:
+    return _author(frame.f_globals.get("__name__"), frame.f_code.co_filename)
 
 
 def call_user(function: Callable[..., T], *arguments: Any) -> T:

@@ -24,7 +24,7 @@ from leanstep.targets.importing import import_file, import_name
 from leanstep.targets.loaded import Loaded, define_loss, loop_advice, make_optimizer, parse_dtype
 from leanstep.targets.request import Input, Request, Target
 from leanstep.targets.syntax import read_names
-from leanstep.targets.user_code import explain, parse_file
+from leanstep.targets.user_code import cause_of, parse_file
 
 _BATCH_SIZE = 8
 _LABEL_ARGUMENTS = ("labels", "targets", "target", "label", "y")
@@ -139,7 +139,7 @@ def _find_step(model: nn.Module, request: Request) -> _Step:
         except (UsageError, TraceError):
             raise
         except Exception as error:
-            cause = cause or explain(error).rpartition("\n")[0] + "\n"
+            cause = cause or cause_of(error) + "\n"
     problem = "does not take this input" if request.inputs else "takes no input that could be guessed"
     raise UsageError(
         f"{type(model).__name__} {problem}. {cause}"

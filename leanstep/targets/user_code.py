@@ -4,7 +4,6 @@ import ast
 import functools
 import linecache
 import os
-import sysconfig
 import tokenize
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -13,21 +12,20 @@ from types import FrameType
 from typing import Any
 
 from leanstep.core.errors import LeanstepError, UsageError
+from leanstep.core.frames import Author, author_of
 
-_LIBRARY_ROOTS = (
-    os.path.realpath(sysconfig.get_path("stdlib")) + os.sep,
-    str(Path(__file__).resolve().parents[1]) + os.sep,
-)
 _LONGEST_MESSAGE = 700
 _NO_GPU = ("not compiled with CUDA", "no NVIDIA driver", "No CUDA GPUs", "not linked with support for cuda")
 
 
 @functools.cache
-def is_user_file(filename: str) -> bool:
-    if not os.path.isfile(filename) or filename.endswith((".pyx", ".pxd", ".pyc")):
-        return False
-    path = Path(filename).resolve()
-    return not str(path).startswith(_LIBRARY_ROOTS) and not {"site-packages", "dist-packages"} & {*path.parts}
+def _is_source_file(filename: str) -> bool:
+    return os.path.isfile(filename) and not filename.endswith((".pyx", ".pxd", ".pyc"))
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs the user's own code, from a file that can be quoted."""
+    return author_of(frame) is Author.USER and _is_source_file(frame.f_code.co_filename)
 
 
 def run_job(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -35,12 +33,9 @@ def run_job(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-_OUTERMOST = run_job.__code__
-
-
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """Innermost first, up to where leanstep was entered."""
-    while frame is not None and frame.f_code is not _OUTERMOST:
+    while frame is not None and frame.f_code is not run_job.__code__:
         yield frame
         frame = frame.f_back
 
@@ -52,26 +47,32 @@ def short_path(filename: str | Path) -> str:
 
 def quote_line(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The first of these frames that is the user's, as two indented lines; empty if none is."""
-    for frame, number in frames:
-        filename = frame.f_code.co_filename
-        if is_user_file(filename):
-            return _quote(filename, number)
-    return ""
+    return next((_quote(frame.f_code.co_filename, number) for frame, number in frames if is_users(frame)), "")
+
+
+def failed_line(error: BaseException) -> str:
+    """The user's innermost line in a traceback, quoted."""
+    return quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def _quote(filename: str, number: int) -> str:
     return f"\n  {short_path(filename)}:{number}\n    {linecache.getline(filename, number).strip()}"
 
 
-def explain(error: BaseException) -> str:
-    """The cause, the user's own line where there is one, and the way out."""
-    line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-    if isinstance(error, LeanstepError):
-        return f"{error}{line}"
+def cause_of(error: BaseException) -> str:
+    """The error in words, then the user's own line where there is one."""
     text = str(error).strip()
-    if len(text) > _LONGEST_MESSAGE:
-        text = text[:_LONGEST_MESSAGE] + " ..."
-    cause = type(error).__name__ + (f": {text}" if text else "")
+    if not isinstance(error, LeanstepError):
+        text = text[:_LONGEST_MESSAGE] + " ..." * (len(text) > _LONGEST_MESSAGE)
+        text = type(error).__name__ + (f": {text}" if text else "")
+    return text + failed_line(error)
+
+
+def explain(error: BaseException) -> str:
+    """The cause of an error, and the way out."""
+    if isinstance(error, LeanstepError):
+        return cause_of(error)
+    text = str(error).strip()
     if isinstance(error, ModuleNotFoundError):
         way_out = f"Install the package that provides {error.name!r} in the environment that runs leanstep."
     elif any(sign in text for sign in _NO_GPU):
@@ -86,11 +87,11 @@ def explain(error: BaseException) -> str:
         )
     elif isinstance(error, FileNotFoundError):
         way_out = f"Relative paths start from {Path.cwd()}: run leanstep where you would run python."
-    elif line:
+    elif failed_line(error):
         way_out = "Fix that and run again; --traceback shows the whole stack."
     else:
         way_out = "--traceback shows where it happened."
-    return f"{cause}{line}\n{way_out}"
+    return f"{cause_of(error)}\n{way_out}"
 
 
 def read_source(path: str | Path) -> str:

@@ -1,23 +1,18 @@
 """Which module and which line of the user's code an operator runs for."""
 
-import functools
 import os
 import sys
-import sysconfig
+import traceback
 import weakref
+from inspect import CO_GENERATOR
+from itertools import dropwhile, islice
 from types import FrameType
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from leanstep import _torch
-from leanstep.core.frames import OWN_PACKAGE
-
-_USER, _LIBRARY, _PLUMBING = range(3)
-_OWN_FOLDER = os.path.dirname(str(sys.modules[OWN_PACKAGE].__file__)) + os.sep
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_PYTHON_FOLDER = sysconfig.get_path("stdlib") + os.sep
+from leanstep.core.frames import Author, author_of, frame_package
 
 
 class Origin(NamedTuple):
@@ -25,30 +20,18 @@ class Origin(NamedTuple):
     source: str = ""
 
 
-@functools.cache
-def _kind_of_file(path: str) -> int:
-    if path.startswith((_OWN_FOLDER, _TORCH_FOLDER, "<frozen")):
-        return _PLUMBING
-    if "site-packages" in path or "dist-packages" in path:
-        return _LIBRARY
-    return _PLUMBING if path.startswith(_PYTHON_FOLDER) else _USER
-
-
 def _line(frame: FrameType) -> str:
     return sys.intern(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
 
 
 def _outer_frames() -> set[int]:
-    """The frames that called the one which is starting to observe."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_filename.startswith(
-        (os.path.dirname(__file__), _PYTHON_FOLDER + "contextlib")
-    ):
-        frame = frame.f_back
-    outer = set()
-    while frame is not None and (frame := frame.f_back) is not None:
-        outer.add(id(frame))
-    return outer
+    """The callers of the frame whose `with` statement is starting this observation."""
+    stack = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    entering = dropwhile(lambda frame: frame_package(frame) != "contextlib", stack)
+    beyond = dropwhile(
+        lambda f: frame_package(f) == "contextlib" or f.f_code.co_flags & CO_GENERATOR, entering
+    )
+    return set(map(id, islice(beyond, 1, None)))
 
 
 class Attribution:
@@ -89,10 +72,10 @@ class Attribution:
                 if module is None:
                     module = self._name(frame)
             elif not source:
-                kind = _kind_of_file(code.co_filename)
-                if kind == _USER:
+                author = author_of(frame)
+                if author is Author.USER:
                     source = _line(frame)
-                elif kind == _LIBRARY and not library_source:
+                elif author is Author.LIBRARY and not library_source:
                     library_source = _line(frame)
             if source and module is not None:
                 break

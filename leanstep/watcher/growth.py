@@ -93,7 +93,7 @@ class Chains:
         self.carrier = ""  # the latest line to use a scalar's graph from an earlier forward pass
 
     def backward_ended(self) -> None:
-        self._after_backward, self.carrier = _torch.next_node_number() - 1, ""
+        self._after_backward, self.carrier = _torch.next_node_number(), ""
 
     def turn_began(self) -> None:
         self._turn_start = _torch.next_node_number()

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import weakref
 from contextlib import ExitStack, nullcontext, suppress
 from types import TracebackType
@@ -10,20 +9,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import (
     Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
 )
 
 from leanstep import _torch
 from leanstep.backends.nvml import read_card
-from leanstep.core import tracer
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import is_out_of_memory
 from leanstep.core.figures import Finding
-from leanstep.core.trace import Allocation, Trace
+from leanstep.core.trace import Allocation, Phase, Trace
 from leanstep.core.trees import tensors_in
 from leanstep.reporting.findings import find
 from leanstep.reporting.report import Report
@@ -31,6 +26,7 @@ from leanstep.reporting.words import phase_name
 from leanstep.tracing import higher_order
 from leanstep.tracing.attribution import Attribution
 from leanstep.tracing.footprint import largest_tensors
+from leanstep.tracing.phases import PhaseDetector
 from leanstep.tracing.recorder import record
 from leanstep.watcher.growth import Census, Chains, evaluation_finding, growth_finding
 from leanstep.watcher.out_of_memory import explain
@@ -118,12 +114,13 @@ class _OperatorMode(_torch.TorchDispatchMode):
             raise
 
 
-class _Session:
+class _Session(PhaseDetector):
     def __init__(self, device: torch.device, stack: ExitStack) -> None:
-        self._device, self._owner = device, (os.getpid(), threading.get_ident())
+        super().__init__("forward")
+        self._device = device
         self._attribution = Attribution(within_caller=False)
         self._peaks, self._chains = Peaks(device), Chains(self.line)
-        self._phase, self._depth, self._operators, self._steps = "forward", 0, 0, 0
+        self._operators = self._steps = 0
         self._pacemaker: weakref.ref[Optimizer] | None = None  # of several optimizers, the one that counts
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._assumptions: dict[str, None] = {}
@@ -137,11 +134,8 @@ class _Session:
 
         self._recorder = stack.enter_context(record(device))
         stack.enter_context(_OperatorMode(self))
-        stack.enter_context(register_module_forward_pre_hook(self._before_module))
-        stack.enter_context(register_module_forward_hook(self._after_module, always_call=True))
-        stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
-        stack.enter_context(register_optimizer_step_post_hook(self._after_update))
-        self._recorder.note("phase", self._phase)
+        stack.enter_context(self.following())
+        self._recorder.note("phase", self.phase)
 
     def line(self) -> str:
         self._attribution.forget_graph()
@@ -150,67 +144,50 @@ class _Session:
     def _live(self) -> list[Allocation]:
         return [allocation for allocation in self._recorder.live() if not allocation.on_host]
 
-    def _is_foreign(self) -> bool:
-        """Global hooks also fire in other threads, in a loader's workers and in a trainer's planning."""
-        return (os.getpid(), threading.get_ident()) != self._owner or tracer.simulated()
-
-    def _enter_phase(self, phase: str) -> None:
-        if self._phase == "backward":
-            self._chains.backward_ended()
-        if phase == "backward":
-            self._judge_suspect()
-            self._by_turn, self._turns, self._called = Census(by_size=False), 0, set()
-        self._phase = phase
+    def enter(self, phase: Phase) -> None:
+        super().enter(phase)
         self._recorder.note("phase", phase)
 
+    def before_backward(self, outputs: Any) -> None:
+        self._judge_suspect()
+        self._by_turn, self._turns, self._called = Census(by_size=False), 0, set()
+
+    def after_backward(self) -> None:
+        self._chains.backward_ended()
+        self.enter("forward")
+
     def before_operator(self, args: Any) -> None:
-        in_backward = _torch.backward_id() != -1
-        if in_backward != (self._phase == "backward"):
-            self._enter_phase("backward" if in_backward else "forward")
-        if not in_backward and not self._depth and torch.is_grad_enabled():
+        if not self.depth and torch.is_grad_enabled():
             self._chains.see(args[:2])
         self._operators += 1
         if self._operators > OPERATORS_KEPT:
             self._drop_history()
 
-    def _before_module(self, module: nn.Module, args: Any) -> None:
-        if self._is_foreign() or _torch.backward_id() != -1:
-            return
-        self._depth += 1
-        if self._depth > 1 or next(module.parameters(), None) is None:
-            return
-        if self._phase != "forward":
-            self._enter_phase("forward")
+    def run_model(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if id(module) in self._called:
             self._next_turn(in_eval_mode=not module.training)
         self._called.add(id(module))
         inputs = [tensor for tensor in tensors_in(args) if not tensor.requires_grad]
         self._recorder.adopt(None if module in self._models else module, batch=inputs)
         self._models.add(module)
+        return super().run_model(call, module, args, kwargs)
 
-    def _after_module(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._is_foreign() and _torch.backward_id() == -1:
-            self._depth = max(0, self._depth - 1)
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        self._recorder.adopt(optimizer=optimizer)
+        super().before_update(optimizer, has_closure)
 
-    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._is_foreign():
-            self._recorder.adopt(optimizer=optimizer)
-            self._enter_phase("optimizer")
-
-    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if self._is_foreign():
-            return
+    def after_update(self, optimizer: Optimizer) -> None:
         if self._pacemaker is None or self._pacemaker() is None:
             self._pacemaker = weakref.ref(optimizer)
         if self._pacemaker() is optimizer and not self.marked_by_hand:
             self.end_step()
         else:
-            self._enter_phase("forward")
+            self.enter("forward")
 
     def end_step(self) -> None:
         self._steps += 1
         self._by_step.take(self._live(), self._steps)
-        self._enter_phase("forward")
+        self.enter("forward")
         self._drop_history()
 
     def _next_turn(self, *, in_eval_mode: bool) -> None:
@@ -245,23 +222,23 @@ class _Session:
         self._peaks.offer(trace, self._live())
 
     def _drop_history(self) -> None:
-        if os.getpid() == self._owner[0]:
+        if os.getpid() == self.owner[0]:
             self._sum_up()
         self._recorder.restart()
         self._recorder.note("step")
-        self._recorder.note("phase", self._phase)
+        self._recorder.note("phase", self.phase)
         self._operators = 0
 
     def ran_out(self, error: BaseException, line: str) -> None:
         """Called at the failing operator, while everything that filled the memory is still alive."""
-        if os.getpid() != self._owner[0]:
+        if os.getpid() != self.owner[0]:
             return
         card, limit = None, None
         if self._device.type == "cuda" and "cpuallocator" not in str(error).lower():
             card = read_card(self._device)
             if (fraction := torch.cuda.get_per_process_memory_fraction(self._device.index)) < 1:
                 limit = int(fraction * torch.cuda.get_device_properties(self._device).total_memory)
-        place = f" in {phase_name(self._phase)}" + (f" at {line}" if line else "")
+        place = f" in {phase_name(self.phase)}" + (f" at {line}" if line else "")
         self.out_of_memory = explain(str(error), place, self._peaks.held(self._live()), card, limit)
 
     def report(self) -> WatchReport:

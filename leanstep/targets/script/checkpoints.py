@@ -14,7 +14,7 @@ from unittest.mock import patch
 import safetensors.torch
 import torch
 
-from leanstep.targets.user_code import is_user_file
+from leanstep.targets.user_code import is_users
 
 _SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".pkl", ".npy", ".npz", ".onnx")
 
@@ -87,8 +87,7 @@ class Checkpoints:
     def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """`with open(path, "wb") as f: torch.save(model, f)` empties the file before it saves."""
         path = _path_of(file) if "w" in mode and "b" in mode else ""
-        is_users = is_user_file(sys._getframe(2).f_code.co_filename)
-        if not (self._is_old(path) if is_users else self._is_old_checkpoint(path)):
+        if not (self._is_old(path) if is_users(sys._getframe(2)) else self._is_old_checkpoint(path)):
             return real(file, mode, *args, **kwargs)
         self.unwritten.setdefault(path, None)
         nowhere = real(os.devnull, mode, *args, **kwargs)

@@ -15,8 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from leanstep.core.errors import UsageError
+from leanstep.core.frames import OWN_PACKAGE, frame_package
 from leanstep.core.hardware import Hardware
-from leanstep.targets.user_code import is_user_file
+from leanstep.targets.user_code import is_users
+from leanstep.tracing.patching import Interception, intercepted
 
 AS_ONE_PROCESS = (
     "leanstep watches one process: give the script the arguments for that after `--`, "
@@ -107,14 +109,14 @@ def _answering(real: Any, answer: Any) -> Any:
     """torch and leanstep still hear the truth: they would act on the answer."""
 
     def ask(*args: Any, **kwargs: Any) -> Any:
-        package = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
-        return real(*args, **kwargs) if package in ("torch", "leanstep", "triton") else answer
+        hears_truth = frame_package(sys._getframe(1)) in ("torch", OWN_PACKAGE, "triton")
+        return real(*args, **kwargs) if hears_truth else answer
 
     if not isinstance(real, type):
         return functools.wraps(real)(ask)
 
     def make(*args: Any, **kwargs: Any) -> Any:
-        return answer if is_user_file(sys._getframe(2).f_code.co_filename) else real(*args, **kwargs)
+        return answer if is_users(sys._getframe(2)) else real(*args, **kwargs)
 
     return _made_by(real, make)
 
@@ -157,7 +159,7 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
         torch.nn.Module.__init__(self)
         self.module, self.__class__ = module, _OneRank
 
-    hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+    hooks: list[Interception] = [
         (DataLoader, "__init__", loader),
         (torch.amp.GradScaler, "__init__", scaler),
         (torch, "load", load),
@@ -178,17 +180,5 @@ def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterato
             stack.enter_context(
                 patch.object(torch, "Generator", _made_by(generator, lambda device=0: generator()))
             )
-        for owner, name, hook in () if real_gpu else hooks:
-            stack.enter_context(hooked(owner, name, hook))
+        stack.enter_context(intercepted([] if real_gpu else hooks))
         yield
-
-
-def hooked(owner: Any, name: str, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[Any]:
-    """Calls go to `hook`, with the real function as their first argument."""
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return hook(real, *args, **kwargs)
-
-    return patch.object(owner, name, call)

@@ -4,7 +4,7 @@ import functools
 import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,23 +12,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from leanstep._torch import storage_id, unobserved
 from leanstep.core import tracer
 from leanstep.core.errors import UsageError
+from leanstep.core.frames import frame_package
+from leanstep.core.trace import Phase
 from leanstep.targets.script.inputs import Inputs, take_inputs
-from leanstep.targets.script.mock_cuda import hooked
 from leanstep.targets.script.slicing import Forward, Site, find_forward, user_frames
 from leanstep.targets.script.stage import Stage, is_bookkeeping, operands, writes
 from leanstep.targets.syntax import lines_of
 from leanstep.targets.user_code import frames_from
+from leanstep.tracing.patching import Interception, intercepted
+from leanstep.tracing.phases import PhaseDetector
 
 _UPDATES = 2
 _MOST_STEPS_OF_ONE_OPTIMIZER = 24  # while waiting for another, as with five critic updates in a WGAN
 _MOST_PASSES = 2048
 _GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
+_AUTOGRAD = (torch.autograd.grad, torch.autograd.backward)
 _HALF_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _LOOP_LIBRARIES = {"transformers", "trl", "lightning", "pytorch_lightning", "fastai", "ignite", "keras"}
 
@@ -57,14 +60,12 @@ class LoopProfile:
     shapes_vary: bool = False
 
 
-class Observer(TorchFunctionMode):
+class ScriptObserver(PhaseDetector, TorchFunctionMode):
     def __init__(self, stage: Stage, on_backward: Callable[[], None]) -> None:
         super().__init__()
         self.loop_profile = LoopProfile()
         self._stage, self._on_backward = stage, on_backward
-        self._depth = 0  # inside a module, a backward pass, an update or our own work
         self._undo = ExitStack()
-        self._phase = "setup"
         self._step_is_open = False
         self._passes = 0  # since the last update
         self._built: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -85,26 +86,14 @@ class Observer(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         plumbing = [(Optimizer, "zero_grad"), (nn.Module, "zero_grad")]
         plumbing += [(torch.amp.GradScaler, name) for name in ("unscale_", "update")]  # type: ignore[misc]
-        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
-            (nn.Module, "__call__", self._call),
-            (torch.autograd, "backward", self._backward),
-            (torch.autograd, "grad", self._grad),
+        hooks: list[Interception] = [
             (Optimizer, "__init__", self._build),
             (torch.nn.utils, "clip_grad_norm_", self._clip),
             (torch.nn.utils.clip_grad, "clip_grad_norm_", self._clip),
             *((owner, name, self._plumbing) for owner, name in plumbing),
         ]
-        with self._undo as stack:
-            for owner, name, hook in hooks:
-                self._hook(owner, name, hook)
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
-            stack.enter_context(self._stage.recording(on=False))
-            stack.enter_context(self)
+        with self._undo, self.following(), intercepted(hooks), self._stage.recording(on=False), self:
             yield
-
-    def _hook(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
-        self._undo.enter_context(hooked(owner, name, hook))
 
     def finish(self) -> None:
         """The script has ended: an update by hand is known only once nothing else follows."""
@@ -115,19 +104,15 @@ class Observer(TorchFunctionMode):
                 return
 
     @contextmanager
-    def _inside(self) -> Iterator[None]:
-        self._depth += 1
-        try:
-            with self._stage.recording():
-                yield
-        finally:
-            self._depth -= 1
+    def inside(self) -> Iterator[None]:
+        with super().inside(), self._stage.recording():
+            yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._stage.is_elsewhere():
+        if self.is_foreign():
             return self._stage.run(func, args, kwargs)
-        if self._depth:
+        if self.depth:
             return func(*args, **kwargs)
         self._take_inputs()
         with unobserved():
@@ -142,45 +127,42 @@ class Observer(TorchFunctionMode):
             self._begin_forward()
         return self._stage.run(func, args, kwargs)
 
-    def _call(self, real: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self._depth or self._stage.is_elsewhere():
-            return real(module, *args, **kwargs)
-        self._take_inputs()
-        if next(module.parameters(), None) is None:  # a loss, or an image transform
-            return real(module, *args, **kwargs)
-        loop_profile = self.loop_profile
-        with self._inside():
-            trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-            self._note_forward_site()  # a frozen teacher's pass belongs in loss_fn too
-            if trains:
-                self._begin_forward()
-                loop_profile.modules[module] = None
-                for kind in ("cuda", "cpu"):
-                    if torch.is_autocast_enabled(kind):
-                        loop_profile.precision = _HALF_TYPES.get(torch.get_autocast_dtype(kind))
-            is_trained = module in loop_profile.modules
-            evaluates = not trains and (self._phase == "setup" or (is_trained and not module.training))
-            return self._stage.call(real, module, args, kwargs, evaluates=evaluates, passes=self._passes)
+    def run_model(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        profile = self.loop_profile
+        with self._stage.recording(on=False):
+            self._take_inputs()
+        trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+        self._note_forward_site()  # a frozen teacher's pass belongs in loss_fn too
+        if trains:
+            self._begin_forward()
+            profile.modules[module] = None
+            for kind in ("cuda", "cpu"):
+                if torch.is_autocast_enabled(kind):
+                    profile.precision = _HALF_TYPES.get(torch.get_autocast_dtype(kind))
+        evaluates = not trains and (
+            self.phase == "setup" or (module in profile.modules and not module.training)
+        )
+        return self._stage.call(call, module, args, kwargs, evaluates=evaluates, passes=self._passes)
 
     def _begin_forward(self) -> None:
         if self.done:
             raise Stop
-        if self._phase == "forward":
+        if self.phase == "forward":
             return
         self._end_manual_update()
         if not self._step_is_open:
             self._step_is_open = True
             self._clears_gradients = all(weight.grad is None for weight in self._weights)
             tracer.note("step")
-        self._enter("forward")
+        self.enter("forward")
         self._rates = self._learning_rates()
 
     def _note_forward_site(self) -> None:
         if not self.loop_profile.backward_passes:
             self._forward_sites.update(map(Site.of, user_frames(sys._getframe())))
 
-    def _enter(self, phase: str) -> None:
-        self._phase = phase
+    def enter(self, phase: Phase) -> None:
+        super().enter(phase)
         tracer.note("phase", phase)
 
     def _learning_rates(self) -> list[Any]:
@@ -216,24 +198,27 @@ class Observer(TorchFunctionMode):
             if sum(shape.numel() for shape in inputs.shapes) >= sum(shape.numel() for shape in before):
                 loop_profile.inputs = inputs
 
-    def _backward(self, real: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._depth:
-            return real(outputs, *args, **kwargs)
-        loop_profile = self.loop_profile
-        with self._inside():
-            if not self._step_is_open:
-                self._begin_forward()
-            self._remember("backward")
-            if not loop_profile.backward_passes:
-                with unobserved():
-                    self._read_source()
-            if self._passes < 2:
-                for leaf in _leaves(outputs):
-                    self._weights[tracer.label(leaf, "parameters")] = _address(leaf)
-            self._on_backward()
-            self._enter("backward")
-            result = real(outputs, *args, **kwargs)
-        loop_profile.backward_passes += 1
+    def is_backward_pass(self, inputs: Sequence[Any] | None, create_graph: bool) -> bool:
+        if self.depth or inputs is None:
+            return not self.depth
+        if of_weights := not create_graph and any(isinstance(tensor, nn.Parameter) for tensor in inputs):
+            self._object("it takes its gradients from torch.autograd.grad, not from backward()")
+        return of_weights
+
+    def before_backward(self, outputs: Sequence[Tensor]) -> None:
+        if not self._step_is_open:
+            self._begin_forward()
+        self._remember("backward")
+        if not self.loop_profile.backward_passes:
+            with unobserved():
+                self._read_source()
+        if self._passes < 2:
+            for leaf in _leaves(outputs):
+                self._weights[tracer.label(leaf, "parameters")] = _address(leaf)
+        self._on_backward()
+
+    def after_backward(self) -> None:
+        self.loop_profile.backward_passes += 1
         self._passes += 1
         self._wants_inputs = True
         if self._passes > _MOST_PASSES:
@@ -241,12 +226,11 @@ class Observer(TorchFunctionMode):
                 f"The script called backward() {_MOST_PASSES} times and changed no weight. "
                 "leanstep watches two updates: check that it calls optimizer.step()."
             )
-        return result
 
     def _read_source(self) -> None:
         frame = sys._getframe(1)  # not our own, which would hold itself and so the script's tensors
         self.loop_profile.forward = find_forward(user_frames(frame), self._forward_sites)
-        packages = [str(f.f_globals.get("__name__")).partition(".")[0] for f in frames_from(frame)]
+        packages = list(map(frame_package, frames_from(frame)))
         self.loop_profile.uses_accelerate = "accelerate" in packages
         if self.loop_profile.uses_accelerate:
             self._follow_accelerate(sys.modules["accelerate"])
@@ -264,37 +248,29 @@ class Observer(TorchFunctionMode):
         def clip(real: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             return self._clip(functools.partial(real, accelerator), *args, **kwargs)
 
-        self._hook(accelerate.Accelerator, "clip_grad_norm_", clip)
+        self._undo.enter_context(intercepted([(accelerate.Accelerator, "clip_grad_norm_", clip)]))
         if (precision := accelerate.state.AcceleratorState().mixed_precision) in _HALF_TYPES.values():
             self.loop_profile.precision = precision
-
-    def _grad(self, real: Callable[..., Any], outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = inputs if isinstance(inputs, Tensor | dict) else list(inputs)
-        of_weights = any(isinstance(tensor, nn.Parameter) for tensor in operands([inputs], {}))
-        if self._depth or kwargs.get("create_graph") or not of_weights:
-            return real(outputs, inputs, *args, **kwargs)
-        self._object("it takes its gradients from torch.autograd.grad, not from backward()")
-        return self._backward(real, outputs, inputs, *args, **kwargs)
 
     def _build(self, real: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         real(optimizer, *args, **kwargs)
         self._built.add(optimizer)
 
     def _plumbing(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._depth and self._phase != "setup":
+        if not self.depth and self.phase != "setup":
             self._remember("plumbing")
-        with self._inside():
+        with self.inside():
             return real(*args, **kwargs)
 
     def _clip(
         self, real: Callable[..., Any], parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._depth:
+        if self.depth:
             return real(parameters, max_norm, *args, **kwargs)
         loop_profile = self.loop_profile
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        with self._inside():
-            self._enter("optimizer")
+        with self.inside():
+            self.enter("optimizer")
             covers_all = {w for w in self._weights if isinstance(w, nn.Parameter)} <= set(parameters)
             if covers_all and float(kwargs.get("norm_type", args[0] if args else 2)) == 2:
                 loop_profile.max_grad_norm = float(max_norm)
@@ -303,22 +279,22 @@ class Observer(TorchFunctionMode):
                 self._remember("gradients")
             return real(parameters, max_norm, *args, **kwargs)
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._depth:
+    def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if not self.depth:
             self._remember("update")
-            if any(callable(value) for value in (*args[1:], *kwargs.values())):
+            if has_closure:
                 self._object(f"it passes a closure to {type(optimizer).__name__}.step()")
-                return  # the forward and backward passes are still to come
+                return
             self.loop_profile.sets_rate_late = self._rates != self._learning_rates()
-            self._enter("optimizer")
+            self.enter("optimizer")
         scope = ExitStack()
-        scope.enter_context(self._inside())
+        scope.enter_context(self.inside())
         self._stepping.append((optimizer, scope))
 
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def after_update(self, optimizer: Optimizer) -> None:
         if self._stepping and self._stepping[-1][0] is optimizer:
             self._stepping.pop()[1].close()
-        if self._depth:
+        if self.depth:
             if self._stepping and self._stepping[0][0] is not optimizer:  # one optimizer wraps another
                 self._built.discard(optimizer)
             return
@@ -345,7 +321,7 @@ class Observer(TorchFunctionMode):
 
     def _count_passes(self) -> None:
         self.loop_profile.passes_per_update.append(self._passes)
-        self._passes, self._written, self._phase = 0, False, "optimizer"
+        self._passes, self._written, self.phase = 0, False, "optimizer"
         self._weights = {weight: _address(weight) for weight in self._weights}
 
     def _end_update(self) -> None:
@@ -367,7 +343,7 @@ def _address(tensor: Tensor) -> int:
 
 def _mixes_weights_and_data(function: Any, tensors: list[Tensor]) -> bool:
     """Logging a weight's norm, or loading a weight, is no forward pass."""
-    if len(tensors) < 2 or writes(function) or is_bookkeeping(function):
+    if len(tensors) < 2 or writes(function) or is_bookkeeping(function) or function in _AUTOGRAD:
         return False
     has_weight = any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)
     return has_weight and any(not tensor.is_leaf or not tensor.requires_grad for tensor in tensors)

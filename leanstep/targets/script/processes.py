@@ -14,7 +14,8 @@ import torch
 
 from leanstep.core.errors import UsageError
 from leanstep.targets.script.checkpoints import Checkpoints
-from leanstep.targets.script.mock_cuda import AS_ONE_PROCESS, hooked
+from leanstep.targets.script.mock_cuda import AS_ONE_PROCESS
+from leanstep.tracing.patching import intercepted
 
 
 @contextmanager
@@ -22,9 +23,10 @@ def in_one_process(script: str) -> Iterator[None]:
     """A lone rank runs in place. Any other process keeps its checkpoints, and ends at its first backward."""
     with ExitStack() as stack:
         sign = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trained")
-        stack.enter_context(hooked(BaseProcess, "start", functools.partial(_start, sign)))
-        for name in ("spawn", "start_processes"):
-            stack.enter_context(hooked(torch.multiprocessing, name, _spawn))
+        stack.enter_context(intercepted([(BaseProcess, "start", functools.partial(_start, sign))]))
+        stack.enter_context(
+            intercepted((torch.multiprocessing, n, _spawn) for n in ("spawn", "start_processes"))
+        )
         try:
             yield
         finally:
@@ -57,5 +59,5 @@ def _run_guarded(process: BaseProcess, sign: Path) -> None:
         stack.enter_context(patch.object(torch.autograd, "backward", backward))
         if not Checkpoints.are_protected():  # a forked process has inherited the guards
             stack.enter_context(Checkpoints().protected())
-            stack.enter_context(hooked(BaseProcess, "start", functools.partial(_start, sign)))
+            stack.enter_context(intercepted([(BaseProcess, "start", functools.partial(_start, sign))]))
         type(process).run(process)

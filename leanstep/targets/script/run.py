@@ -1,7 +1,6 @@
 """Run a script as `python` would, until it has made two updates."""
 
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.machinery import SourceFileLoader
@@ -10,10 +9,10 @@ from types import ModuleType
 from leanstep.core.errors import UsageError
 from leanstep.targets.request import Request
 from leanstep.targets.script.checkpoints import Checkpoints
-from leanstep.targets.script.observer import LoopProfile, Observer, Stop
+from leanstep.targets.script.observer import LoopProfile, ScriptObserver, Stop
 from leanstep.targets.script.processes import in_one_process
 from leanstep.targets.script.stage import Stage
-from leanstep.targets.user_code import quote_line, read_source
+from leanstep.targets.user_code import failed_line, read_source
 
 Deadline = Callable[[float | None], None]  # how long the next sign of progress may take
 
@@ -27,7 +26,7 @@ def run_script(
     main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))
     sys.argv = [request.target.name, *request.script_args]
     sys.path.insert(0, str(path.resolve().parent))
-    observer = Observer(stage, on_backward=lambda: deadline(request.timeout))
+    observer = ScriptObserver(stage, on_backward=lambda: deadline(request.timeout))
     ending = "ended"
     deadline(request.timeout)
     with in_one_process(request.target.name), Checkpoints().protected(), reachable, observer.watching():
@@ -36,7 +35,7 @@ def run_script(
         except Stop:
             pass
         except SystemExit as error:
-            line = quote_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+            line = failed_line(error)
             ending = f"exited ({error.code!r}){' at' + line + chr(10) if line else ''}"
         except Exception:
             if not observer.done:  # otherwise it only failed to clean up after being stopped

@@ -25,7 +25,7 @@ from leanstep.targets.syntax import (
     root_name,
     walk_scope,
 )
-from leanstep.targets.user_code import frames_from, is_user_file, parse_file, short_path
+from leanstep.targets.user_code import frames_from, is_users, parse_file, short_path
 
 _LARGEST_BATCH_CONTAINER = 4096
 _MUTATING_METHODS = {"append", "extend", "insert", "update", "add"}
@@ -73,7 +73,7 @@ class Site:
 
 def user_frames(frame: FrameType | None) -> list[FrameType]:
     """Innermost first."""
-    return [frame for frame in frames_from(frame) if is_user_file(frame.f_code.co_filename)]
+    return [frame for frame in frames_from(frame) if is_users(frame)]
 
 
 def namespace_of(frame: FrameType) -> dict[str, Any]:

@@ -4,9 +4,7 @@ The script's data stays real, on the host and out of the trace, until it moves t
 meets the model. So a data set is read and shuffled as usual, and is not counted.
 """
 
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -20,8 +18,9 @@ from leanstep.core.frames import OWN_PACKAGE, frame_package
 from leanstep.core.trace import Trace
 from leanstep.core.trees import leaves, map_tensors, tensors_in
 from leanstep.targets.script.tidy import EVALUATION, SKIPPED
-from leanstep.targets.user_code import frames_from, is_user_file
+from leanstep.targets.user_code import frames_from, is_users
 from leanstep.tracing.fakes import fake_like, is_fake
+from leanstep.tracing.phases import this_thread
 
 _PASSES_RUN = 3  # of alike micro-batches: the first has no gradients yet, and by the third all has settled
 _IS_CUDA = Tensor.is_cuda.__get__  # type: ignore[attr-defined]
@@ -54,12 +53,12 @@ class Stage:
         self.ledger = ledger
         self.trace: Trace | None = None
         self.named_cuda = False
-        self._owner = (os.getpid(), threading.get_ident())
+        self._owner = this_thread()
         self._adopted: set[nn.Module] = set()
 
     def is_elsewhere(self) -> bool:
         """In a loader's worker, or another thread."""
-        return self._owner != (os.getpid(), threading.get_ident())
+        return self._owner != this_thread()
 
     def recording(self, on: bool = True) -> AbstractContextManager[None]:
         return nullcontext()
@@ -266,7 +265,7 @@ def _device_or_none(value: Any) -> Any:
 
 def _is_asked_by_user() -> bool:
     callers = (f for f in frames_from(sys._getframe()) if frame_package(f) != OWN_PACKAGE)
-    return is_user_file(next(callers).f_code.co_filename)
+    return is_users(next(callers))
 
 
 def _is_building_module() -> bool:

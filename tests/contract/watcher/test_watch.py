@@ -207,6 +207,7 @@ def test_a_long_loop_does_not_pile_up_history(monkeypatch, has_optimizer):
 
 
 def test_it_keeps_nothing_alive_and_leaves_no_hook():
+    call = nn.Module.__call__
     with leanstep.watch(device="cpu") as watcher:
         model, optimizer = build()
         train_step(model, optimizer)
@@ -216,6 +217,7 @@ def test_it_keeps_nothing_alive_and_leaves_no_hook():
     assert weight() is None
     assert watcher.report().held_by_category == {}
     assert not nn.modules.module._global_forward_pre_hooks and not nn.modules.module._global_forward_hooks
+    assert nn.Module.__call__ is call
 
 
 def test_a_loaders_workers_run_undisturbed(monkeypatch):

@@ -235,3 +235,12 @@ def test_on_the_gpu_the_budget_is_a_cap(tmp_path):
     assert (rows["baseline"]["outcome"], rows["chosen"]["outcome"]) == ("out_of_memory", "ran")
     assert rows["chosen"]["measured"]["peak_reserved_bytes"] <= 600 * 2**20
     assert all(row["outcome"] != "failed" for row in rows.values()), rows
+
+
+def test_verbose_shows_the_childs_log_and_the_traceback(command):
+    loud, quiet = command("plan", write(), *EXACT, "-v", "--json"), command("plan", write(), *EXACT, "--json")
+    assert loud.report["fits"] and loud.err.count("Loaded workload.py") == 1 and not quiet.err
+    assert "Traceback" in command("-v", "plan", write(WORKLOAD + "1 / 0\n"), *EXACT).err
+    assert all(
+        parse([*words, "-v"]).verbose for words in (["cards"], ["init"], ["show", "a"], ["bench", "a"])
+    )
