@@ -18,9 +18,10 @@ from speed import GIB, WORKLOADS, preload
 
 from leanstep import Plan
 from leanstep.backends.cards import find_card
+from leanstep.core.options import Options
 from leanstep.planner.budget import Limits
 from leanstep.planner.measure import measure
-from leanstep.planner.planner import Options, Planner
+from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import summary
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.simulation import without_data

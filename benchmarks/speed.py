@@ -126,7 +126,7 @@ def measure(cell, peer, lock):
         "cache_flushes": torch.cuda.memory_stats()["num_alloc_retries"] - retries,
     }
     if not peer:
-        record = trainer._runner.record
+        record = trainer._controller.record
         predicted = record.prediction()
         row |= {
             "plan": record.decision.plan.to_dict()["strategies"],

@@ -19,8 +19,9 @@ from speed import GIB, device_lock, preload, timed
 from leanstep.backends.backend import Backend
 from leanstep.backends.calibration import calibrated
 from leanstep.backends.cards import detect
+from leanstep.core.options import Options
 from leanstep.planner.budget import Limits
-from leanstep.planner.planner import Options, Planner
+from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import summary, timed_footprint
 from leanstep.runtime.placement import arrange, capped
 from leanstep.strategies.base import Declined
@@ -31,7 +32,7 @@ CELLS = [("gpt2_small", "bf16", 6), ("bert_base_padded", "bf16", 4), ("flow_log_
 
 def grid(planner, limits):
     """For each number of micro-batches and each family of blocks, the least recomputation that fits."""
-    start = planner.options.base.using("lean_update", {"fused": True})
+    start = planner.base.using("lean_update", {"fused": True})
     if not isinstance(offer := planner.offer("sliced_loss"), Declined):
         start = start.using("sliced_loss", offer[0][0])
     for pieces in (1, 2, 3, 4, 6, 8):

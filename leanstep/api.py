@@ -10,17 +10,18 @@ from leanstep.backends.select import backend_for, resolve_device, resolve_hardwa
 from leanstep.core.errors import UsageError
 from leanstep.core.figures import BenchRow, Verification
 from leanstep.core.hardware import Hardware
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Trace
-from leanstep.distributed.planner import SharedPlanner
 from leanstep.planner.budget import resolve_limits
-from leanstep.planner.planner import Decision, Options, Planner
-from leanstep.reporting.batch_size import batch_scaling
-from leanstep.reporting.explain import alone, explain, explain_loop, timed_footprint
-from leanstep.reporting.findings import find
+from leanstep.planner.planner import Planner
+from leanstep.reporting.explain import alone, explain_loop, timed_footprint
+from leanstep.reporting.full import full_report
 from leanstep.reporting.report import Report
 from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
 from leanstep.strategies.base import Declined
+from leanstep.strategies.registry import STRATEGIES, claims
 
 
 def plan(
@@ -39,9 +40,22 @@ def plan(
     split_batch: SplitBatch | None = None,
     allow_inexact_split: bool = False,
 ) -> Report:
-    """What `LeanTrainer` would do with this batch. Nothing is trained, and nothing is changed.
+    """Report what `LeanTrainer` would do with this batch. Nothing is trained, and nothing is changed.
 
-    `gpu` names a card that need not be present.
+    Args:
+        model: The model, on any device.
+        optimizer: An optimizer built on its parameters.
+        loss_fn: Called as `loss_fn(model, batch)`. By default, `model(**batch).loss`.
+        batch: One batch, of the largest size that training will see.
+        budget: Bytes, a size such as "6GiB" or "50%", or "auto" for all that is free.
+        mixed_precision: "auto", "no", "bf16" or "fp16".
+        device: Where training would run. By default a GPU, if there is one.
+        gpu: The name of a card to plan for, which need not be present.
+        gpus: The number of ranks, each with a batch of this size.
+        host_memory: The most that offloading may take of the host's memory.
+        max_grad_norm: The norm that gradients would be clipped to.
+        split_batch: Called as `split_batch(batch, pieces)`, for a batch that has no rows to split by.
+        allow_inexact_split: Allow micro-batches even where they change the result.
     """
     if batch is None:
         raise UsageError("Planning needs one batch, to see its shapes. Pass batch=next(iter(loader)).")
@@ -77,19 +91,11 @@ def plan_workload(
     )
     backend = backend_for(hardware, where)
     limits = resolve_limits(budget, host_memory, backend)
-    planner = (SharedPlanner if ranks > 1 else Planner)(checked(workload), backend, options)
+    planner = Planner(checked(workload), backend, options)
     report = full_report(planner, planner.decide(limits, {}), baseline)
     report.verification = Verification(
         "unverified", "Planning uses no data. The trainer verifies on its first batch."
     )
-    return report
-
-
-def full_report(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> Report:
-    report, baseline = explain(planner, decision, own_loop)
-    report.batch = batch_scaling(planner, decision)
-    report.findings = find(report, baseline, planner.predictor.workload)
-    planner.annotate(report, decision)
     return report
 
 
@@ -116,18 +122,18 @@ def bench_plans(
         workload, backend_for(hardware), Options(mixed_precision, own_micro_batch=own_micro_batch)
     )
     chosen = Plan.load(report.plan)
-    base, source = planner.options.start, planner.predictor.context.source
+    base, source = planner.start, planner.predictor.context.source
     rows = [BenchRow("baseline", base.to_dict(), "failed", predicted=replace(report.baseline, timeline=[]))]
     for row in report.strategies:
         single = alone(planner, row.name, chosen) if row.after_bytes is not None else None
-        if row.name == "set_to_none":
-            single = base.using(row.name, {"enabled": False})
+        if off := STRATEGIES[row.name].opposite():
+            single = base.using(row.name, off.settings())
         if single is None or isinstance(single, Declined) or single == base:
             continue
         trace = planner.predictor.trace(single, textbook=True)
-        expandable = "expandable_segments" in single
+        expandable = claims(single, Resource.ALLOCATOR)
         predicted = timed_footprint(trace, hardware, source, report.budget_bytes, expandable=expandable)
-        name = "zero-filled gradients" if row.name == "set_to_none" else row.name
+        name = "zero-filled gradients" if off else row.name
         rows.append(BenchRow(name, single.to_dict(), "failed", predicted=replace(predicted, timeline=[])))
     return [
         *rows,

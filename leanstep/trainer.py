@@ -14,26 +14,46 @@ from leanstep.analysis.splits import guess_axes
 from leanstep.backends.backend import bytes_on
 from leanstep.backends.cards import detect
 from leanstep.backends.select import backend_for, resolve_device
-from leanstep.control.chooser import Chooser
-from leanstep.control.controller import Runner
+from leanstep.control import launch
+from leanstep.control.controller import Controller
+from leanstep.control.job import Job, SingleProcess
 from leanstep.core.errors import UsageError
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
-from leanstep.distributed import launch
-from leanstep.distributed.solo import Solo
+from leanstep.core.resources import Resource
+from leanstep.fit import sharded_state
 from leanstep.fit.fit import FitResult, Position, fit
 from leanstep.planner.budget import resolve_limits
 from leanstep.planner.measure import held_tensors, highest
-from leanstep.planner.planner import Options
 from leanstep.reporting.report import Report
-from leanstep.runtime.placement import move_model, move_state
 from leanstep.runtime.splitting import Split
 from leanstep.runtime.step import StepResult
 from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
-from leanstep.strategies.registry import ACROSS_RANKS, strategies_of
+from leanstep.strategies.registry import precision_of, strategies_of
 
 
 class LeanTrainer:
-    """Runs the same training as a plain loop, inside `budget`. docs/api.md describes each argument."""
+    """Runs the same training as a plain loop, inside a memory budget.
+
+    Args:
+        model: The model, on any device. It is moved in place.
+        optimizer: An optimizer built on its parameters.
+        loss_fn: Called as `loss_fn(model, batch)`, and returns the loss or `(loss, outputs)`.
+            By default, `model(**batch).loss`.
+        budget: Bytes, a size such as "6GiB" or "50%", or "auto" for all that is free.
+        mixed_precision: "no", "bf16", "fp16", or "auto" to lower the precision only if that is needed.
+        device: Where to train. By default a GPU, if there is one.
+        max_grad_norm: Clip the gradients to this norm.
+        scheduler: Stepped after each update.
+        split_batch: Called as `split_batch(batch, pieces)`, for a batch that has no rows to split by.
+        plan: A plan, a report, or the path of either, to use in place of the search.
+        compile: Allow `torch.compile` on repeated blocks.
+        accelerator: An `accelerate.Accelerator`, whose device, ranks and precision are taken over.
+        on_gradients: Called with the model once its gradients are complete, before clipping.
+        host_memory: The most that offloading may take of the host's memory.
+        allow_inexact_split: Allow micro-batches even where they change the result.
+        verify: Compare each new plan with the plain step, on a few rows of a real batch.
+    """
 
     def __init__(
         self,
@@ -75,36 +95,50 @@ class LeanTrainer:
         self.budget_bytes = limits.budget
         given = None if plan is None else Plan.load(plan)
         options = Options(
-            _precision(mixed_precision, given), allow_inexact_split, can_probe=verify, compile=compile
+            _precision(mixed_precision, given), allow_inexact_split, verify, compile, max(ranks, 1)
         )
         self._asked_precision, self._closed = options.mixed_precision, False
-        parts = workload, backend, limits, options, given, verify
+        self._rank = None
         if _needs_job(ranks, given):
-            from leanstep.distributed.member import Member  # which imports FSDP2, and takes a second
+            from leanstep.distributed.rank import Rank  # which imports FSDP2, and takes a second
 
-            self._role: Solo = Member(*parts)
-        else:
-            self._role = Solo(Runner(Chooser(*parts)))
-        self._runner = self._role.runner
+            self._rank = Rank(workload, backend, options, given)
+        self._job: Job = self._rank or SingleProcess()
+        self._controller = Controller(workload, backend, limits, options, given, self._job)
 
     def step(self, batch: Any) -> StepResult:
-        """One update from one batch: zero_grad, forward, backward, clip, step and the scheduler."""
+        """Make one update from one batch: zero_grad, forward, backward, clip, step and the scheduler.
+
+        Args:
+            batch: Whatever `loss_fn` takes, on any device.
+        """
         self._check_open()
-        result = self._role.run(batch)
+        result = self._controller.run(batch)
         self.steps += 1
         if self.scheduler is not None and result.updated:
             self.scheduler.step()
         return result
 
     def fit(self, loader: Iterable[Any], epochs: int | None = None, **options: Any) -> FitResult:
-        """Train on a loader, with progress. docs/fit-and-resume.md lists the options."""
+        """Train on a loader, with progress.
+
+        Args:
+            loader: Gives the batches of one epoch.
+            epochs: How many times to go through it.
+            **options: Validation, saving, resuming and callbacks, as docs/fit-and-resume.md lists them.
+        """
         self._check_open()
         return fit(self, loader, epochs=epochs, **options)
 
     def evaluate(
         self, loader: Iterable[Any], on_batch: Callable[[Any, StepResult], Any] | None = None
     ) -> float:
-        """The mean loss in eval mode, each batch weighted by its rows."""
+        """Return the mean loss in eval mode, each batch weighted by its rows.
+
+        Args:
+            loader: Gives the batches.
+            on_batch: Called as `on_batch(batch, result)` for each.
+        """
         self._check_open()
         modes = [(module, module.training) for module in self.model.modules()]
         total, rows = torch.zeros((), dtype=torch.float64, device=self.device), 0
@@ -112,10 +146,15 @@ class LeanTrainer:
         try:
             for whole in loader:
                 batch = self.share_of(whole, loader)
-                result = self._role.run(batch, train=False)
-                size = self._role.rows_in_step(Split(next(guess_axes(batch), {})).rows(batch))
+                result = self._controller.run(batch, train=False)
+                size = sum(
+                    self._job.gather(
+                        "counting rows",
+                        0 if self._job.is_idle() else Split(next(guess_axes(batch), {})).rows(batch),
+                    )
+                )
                 total, rows = total + result.loss.double() * size, rows + size
-                if on_batch is not None and not self._role.is_idle:
+                if on_batch is not None and not self._job.is_idle():
                     on_batch(batch, result)
         finally:
             for module, training in modes:
@@ -125,44 +164,60 @@ class LeanTrainer:
         return float(total) / rows
 
     def report(self) -> Report:
-        """For the largest batch so far."""
-        if self._runner.record is None:
+        """Explain the plan for the largest batch so far."""
+        if self._controller.record is None:
             raise UsageError(
                 "There is no plan before the first step. Call step(batch), or leanstep.plan(...)."
             )
-        self._runner.forget_placement()
-        with self._role.as_planned():
-            return self._runner.record.report()
+        self._controller.forget_placement()
+        with self._job.as_whole():
+            return self._controller.record.report()
 
     def whole_model(self) -> AbstractContextManager[None]:
         """Inside, `model` is a plain module even if the plan shards it. Every rank must enter."""
-        return self._role.whole_model()
+        return self._job.whole_model()
 
     @property
     def peak_bytes(self) -> int | None:
-        """Measured over the first steps of the plan for the largest batch."""
-        record = self._runner.record
+        """The peak that was measured over the first steps of the plan for the largest batch."""
+        record = self._controller.record
         return highest(record.measured).peak_allocated_bytes if record and record.measured else None
 
     def save_state(self, directory: str | os.PathLike[str]) -> None:
+        """Save all that training needs to go on. A failure leaves an earlier state there intact.
+
+        Args:
+            directory: Where to save. In a job, every rank passes the same one.
+        """
         extra = {
             "steps": self.steps,
-            "mixed_precision": self._runner.chooser.options.mixed_precision,
-            "scaler": dataclasses.asdict(self._runner.scaler),
+            "mixed_precision": self._controller.lessons.precision,
+            "scaler": dataclasses.asdict(self._controller.scaler),
             "position": self.position.to_dict(),
         }
-        self._role.save(Path(directory), self._stateful(), extra)
+        sharded_state.save(Path(directory), self._stateful(), extra, self._layout())
 
     def load_state(self, directory: str | os.PathLike[str]) -> None:
+        """Go on from a saved state.
+
+        Args:
+            directory: One that `save_state` has written, under any budget and any number of ranks.
+        """
         self._check_open()
-        extra = self._role.load(Path(directory), self._stateful())
+        extra = sharded_state.load(Path(directory), self._stateful(), self._layout())
         self.steps, self.position = extra["steps"], Position.from_dict(extra["position"])
-        vars(self._runner.scaler).update(extra["scaler"])
-        self._runner.forget_placement()
+        vars(self._controller.scaler).update(extra["scaler"])
+        self._controller.forget_placement()
         precision = extra["mixed_precision"] if self._asked_precision == "auto" else self._asked_precision
-        if precision != self._runner.chooser.options.mixed_precision:
-            self._runner.fix_precision(precision)
-            self._runner.forget_plans()
+        if precision != self._controller.lessons.precision:
+            self._controller.lessons.precision = precision
+            self._controller.forget_plans()
+
+    def _layout(self) -> Any:
+        if self._rank is None:
+            return None
+        self._rank.check_outside()
+        return self._rank.layout
 
     def _stateful(self) -> dict[str, Any]:
         return {
@@ -170,7 +225,7 @@ class LeanTrainer:
             "optimizer": self.optimizer,
             "scheduler": self.scheduler,
             "device": self.device,
-            "loss_fn": self._runner.workload.loss_fn,
+            "loss_fn": self._controller.workload.loss_fn,
         }
 
     def close(self) -> None:
@@ -179,31 +234,15 @@ class LeanTrainer:
         What was offloaded returns to the device if there is room. Otherwise all of it stays on the host.
         What was sharded is gathered, so in a job every rank must call this.
         """
-        if self._closed:
-            return
-        self._role.release()
-        self._closed = True
-        self._runner.forget_plans()
-        if self._runner.record is None or self.device.type != "cuda":
-            return
-        workload = self._runner.workload
-        returning = bytes_on(held_tensors(workload), "cpu")
-        room = self._runner.chooser.limits_now().room - bytes_on(held_tensors(workload), "cuda")
-        on_device = all(parameter.is_cuda for parameter in workload.parameters())
-        if returning < 0.9 * room:
-            move_model(self.model, workload.parameters(), self.device)
-            move_state(self.optimizer, self.device)
-        elif not on_device:
-            move_model(self.model, workload.parameters(), torch.device("cpu"))
-            move_state(self.optimizer, torch.device("cpu"))
-        self._runner.backend.use_expandable_segments(False)
+        self.__exit__(None)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None or not self._role.is_sharded:  # after an error the other ranks may never come
-            self.close()
+        if not self._closed and self._job.release(after_error=error is not None):
+            self._closed = True
+            self._controller.hand_back()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -211,18 +250,18 @@ class LeanTrainer:
 
     @property
     def is_main(self) -> bool:
-        return self._role.is_main
+        return self._job.is_main
 
     def share_of(self, batch: Any, loader: Iterable[Any]) -> Any:
         """This rank's rows of a batch from `loader`."""
-        return self._role.share_of(batch, loader)
+        return self._job.share_of(batch, loader)
 
     def any_rank(self, flag: bool) -> bool:
-        return self._role.any_rank(flag)
+        return any(self._job.gather("the end of a step of fit", flag))
 
 
 def _needs_job(ranks: int, plan: Plan | None) -> bool:
-    named = sorted(ACROSS_RANKS.intersection(plan.strategies if plan else ()))
+    named = [s.name for s in strategies_of(plan or Plan()) if Resource.RANKS in s.claims]
     if named and not ranks:
         raise UsageError(
             f"The plan's {named[0]} needs several processes. Start the script with torchrun or "
@@ -234,10 +273,10 @@ def _needs_job(ranks: int, plan: Plan | None) -> bool:
 def _precision(asked: str, plan: Plan | None) -> str:
     if plan is None:
         return asked
-    planned = next((s.settings()["dtype"] for s in strategies_of(plan) if s.name == "mixed_precision"), None)
-    if planned is not None and asked not in ("auto", planned):
+    planned = precision_of(plan)
+    if planned != "no" and asked not in ("auto", planned):
         raise UsageError(f"The plan uses {planned}, but mixed_precision is {asked!r}. Change one of them.")
-    return planned or ("no" if asked == "auto" else asked)
+    return planned if asked == "auto" else asked
 
 
 def _check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:

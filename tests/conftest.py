@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+os.environ["LEANSTEP_STRICT"] = "1"  # leanstep's own bugs raise, and are not worked round
 # Test workers already fill the cores.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")

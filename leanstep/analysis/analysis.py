@@ -1,58 +1,64 @@
 """What strategies know about a workload. Each fact is found when it is first asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
+import torch
+
 from leanstep import _torch
+from leanstep.analysis.dry_run import DryRun
 from leanstep.analysis.partition import Partitioner
 from leanstep.analysis.profile import ForwardProfile, profile_forward
 from leanstep.analysis.splits import Unsplittable, find_split
-from leanstep.analysis.world import World
-from leanstep.core.hardware import Hardware
+from leanstep.core.options import Options
 from leanstep.runtime.attributes import Attributes
 from leanstep.runtime.blocks import Block
+from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.optimizer_traits import OptimizerTraits
+from leanstep.runtime.passes import Passes
+from leanstep.runtime.scaling import DTYPES
 from leanstep.runtime.snapshot import Effects
 from leanstep.runtime.splitting import Split
 from leanstep.runtime.workload import Workload
+from leanstep.tracing.context import TracingContext
 
 T = TypeVar("T")
 
 
 class Analysis:
     def __init__(
-        self,
-        workload: Workload,
-        hardware: Hardware,
-        world: World,
-        traits: OptimizerTraits,
-        *,
-        can_probe: bool,
-        allow_inexact_split: bool = False,
-        ranks: int = 1,
-        compiles: bool = False,
+        self, workload: Workload, context: TracingContext, traits: OptimizerTraits, options: Options
     ) -> None:
-        self.workload, self.hardware, self.world, self.traits = workload, hardware, world, traits
-        self.can_probe = can_probe  # real data will check what the trace cannot
-        self.allow_inexact_split = allow_inexact_split
-        self.ranks = ranks
-        self.compiles = compiles or any(map(_torch.compiled_by_user, workload.model.modules()))
+        self.workload, self.context, self.traits, self.options = workload, context, traits, options
+        self.hardware, self.ranks = context.hardware, options.ranks
+        self.compiles = options.compile or any(map(_torch.compiled_by_user, workload.model.modules()))
         self.barred_blocks: dict[str, str] = {}  # failed verification, and how
+        self.rank_coupling = ""  # why real data showed that the ranks' rows cannot be weighted
         self._facts: dict[Any, Any] = {}
         self.block = cache(partial(Block.find, workload.model))
         self.effects = cache(self._effects)
 
+    @contextmanager
+    def dry_run(self, batch: Any) -> Iterator[DryRun]:
+        """Open a plain pass over `batch`, in the precision that the user asked for."""
+        hooks = Hooks(self.workload, self.context.backend, self.traits)
+        if dtype := DTYPES.get(self.options.mixed_precision):
+            hooks.around_forward.append(partial(torch.autocast, hooks.backend.device.type, dtype))
+        with self.context.traced(replace(self.workload, batch=batch)) as traced:
+            yield DryRun(self.workload, hooks, Passes(hooks, self.workload.loss_fn), traced.batch)
+
     @cached_property
     def profile(self) -> ForwardProfile:
         try:
-            with self.world(self.workload.batch) as run:
+            with self.dry_run(self.workload.batch) as run:
                 return profile_forward(run)
         except Exception as error:
             if not _torch.refuses_saved_tensor_hooks(error):
                 raise
-        with self.world(self.workload.batch) as run:
+        with self.dry_run(self.workload.batch) as run:
             return profile_forward(run, sees_saves=False)
 
     @cached_property
@@ -65,7 +71,7 @@ class Analysis:
 
     @cached_property
     def split(self) -> Split | Unsplittable:
-        return find_split(self.workload, self.world, self.profile)
+        return find_split(self.workload, self.dry_run, self.profile)
 
     @cached_property
     def step_effects(self) -> Effects:

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -12,17 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.utils.flop_counter import flop_registry
 
 from leanstep import _torch
-from leanstep.analysis.world import DryRun
-from leanstep.backends.backend import size_of
+from leanstep.analysis.dry_run import DryRun
 from leanstep.core import tracer, trees
 from leanstep.core.reasons import Code, Reason
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.attributes import Attributes, RandomState, global_generators, reachable_generators
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.runtime.reducer import weighted_backward
 from leanstep.runtime.snapshot import Effects
+from leanstep.tracing.timing import operator_seconds
 
 
 @dataclass
@@ -106,12 +106,11 @@ class ForwardProfile:
 
 
 def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
-    step = run.step
-    model, profile = step.workload.model, ForwardProfile(sees_saves=sees_saves)
+    model, profile = run.workload.model, ForwardProfile(sees_saves=sees_saves)
     modules = list(model.named_modules())
     watcher = _Watcher(run, profile)
-    random = RandomState(global_generators(step.backend.device)[-2:])
-    reachable, others = step.workload.reachable()
+    random = RandomState(global_generators(run.hooks.backend.device)[-2:])
+    reachable, others = run.workload.reachable()
     held = Attributes(reachable)
     weights = [p for _, module in reachable for p in module.parameters(recurse=False)]
     outside = Attributes([], others).tensors.keys() - held.tensors.keys()
@@ -127,21 +126,23 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
             profile.sparse_gradients.add(parameter)
         parameter.grad = None
 
-    hooks = [p.register_post_accumulate_grad_hook(on_gradient) for p in step.parameters if p.requires_grad]
+    hooks = [
+        p.register_post_accumulate_grad_hook(on_gradient) for p in run.hooks.parameters if p.requires_grad
+    ]
     wrappers = {Block(name, module): [partial(watcher.wrap, module)] for name, module in modules}
     try:
         with torch.enable_grad(), patched(wrapped_forwards(wrappers)):
             watcher.start(modules)
             with saved_tensors_hooks(watcher.pack, watcher.unpack) if sees_saves else nullcontext(), watcher:
-                loss, _ = step.forward(run.batch)
+                loss, _ = run.passes.forward(run.batch)
             watcher.finish()
             profile.draws_outside_torch = bool(random.advanced() or own_random.advanced())
-            step.ranks.backward(loss, float(loss.requires_grad), last=True)
+            weighted_backward(loss, float(loss.requires_grad))
     finally:
         for hook in hooks:
             hook.remove()
     profile.gradient_order = list(fired)
-    profile.hooked = set(filter(_torch.has_gradient_hooks, step.parameters))
+    profile.hooked = set(filter(_torch.has_gradient_hooks, run.hooks.parameters))
     profile.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
     profile.changes_batch = any(watcher.number(t) in profile.writes for t in trees.tensors_in(run.batch))
     for tensor, name in held.tensors.items():
@@ -155,7 +156,7 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
                 "a weight" if tensor not in outside else "a tensor outside the model"
             )
     profile.accumulating = _accumulating(held, watcher)
-    known = {watcher.number(t) for t in (*held.tensors, *step.parameters, *trees.tensors_in(run.batch))}
+    known = {watcher.number(t) for t in (*held.tensors, *run.hooks.parameters, *trees.tensors_in(run.batch))}
     for writers in (stack for number, stack in watcher.old_writes.items() if number not in {*known, -1}):
         profile.buffers_changed.append("a tensor outside the model")
         profile.unsafe |= dict.fromkeys(writers, Reason("changes a tensor outside the model"))
@@ -194,7 +195,7 @@ def _accumulating(held: Attributes, watcher: "_Watcher") -> list[str]:
 class _Watcher(_torch.TorchDispatchMode):
     def __init__(self, run: DryRun, profile: ForwardProfile) -> None:
         super().__init__()
-        self.profile, self.backend = profile, run.step.backend
+        self.profile, self.backend = profile, run.hooks.backend
         self.finished = False
         self.operands: set[int] = set()
         # The modules that change each tensor from before the step.
@@ -202,12 +203,12 @@ class _Watcher(_torch.TorchDispatchMode):
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._counter = count()
         self._parameters: dict[int, list[Tensor]] = defaultdict(list)  # an RNN's weights share one storage
-        for parameter in run.step.parameters:
+        for parameter in run.hooks.parameters:
             self._parameters[self.number(parameter)].append(parameter)
         self._stack: list[nn.Module] = []
         self._attributes: dict[nn.Module, Attributes] = {}
         self._arguments: list[tuple[Call, Attributes]] = []
-        self._outer_autocast = bool(run.step.around_forward)
+        self._outer_autocast = bool(run.hooks.around_forward)
         self._packing = False
 
     @property
@@ -318,18 +319,6 @@ class _Watcher(_torch.TorchDispatchMode):
             if ((number := self.number(tensor)) not in numbers or fresh) and number >= 0:
                 profile.sizes[number] = tensor.untyped_storage().nbytes()
         profile.elapsed.append(
-            profile.elapsed[-1] + self._seconds(op, args, kwargs, result, inputs + outputs)
+            profile.elapsed[-1] + operator_seconds(op, args, kwargs, result, self.backend.hardware)
         )
         return result
-
-    def _seconds(self, op: Any, args: Any, kwargs: Any, result: Any, tensors: list[Tensor]) -> float:
-        """Rough, and only used to rank blocks against each other."""
-        hardware = self.backend.hardware
-        if op.is_view:
-            return 0.0
-        formula, flops = flop_registry.get(op.overloadpacket), 0
-        with suppress(Exception):
-            flops = formula(*args, **kwargs, out_val=result) if formula else 0
-        traffic = sum(map(size_of, tensors)) / hardware.memory_bandwidth
-        rate = hardware.half_flops if hardware.is_cuda else hardware.fp32_flops
-        return max(traffic, flops / rate, hardware.seconds_per_operator)

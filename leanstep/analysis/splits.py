@@ -11,12 +11,13 @@ import numpy
 import torch
 from torch import Tensor
 
+from leanstep.analysis.dry_run import DryRuns
 from leanstep.analysis.profile import ForwardProfile
 from leanstep.analysis.row_trace import RowTrace
 from leanstep.analysis.tags import Mixed, Rows, Tag, Total
-from leanstep.analysis.world import World
 from leanstep.core import trees
 from leanstep.core.errors import TraceTooLongError, UsageError
+from leanstep.core.faults import tolerate
 from leanstep.core.reasons import Code
 from leanstep.runtime.normalisers import SUMS, Count, NormaliserCapture, Site
 from leanstep.runtime.splitting import Axes, Divisor, Split
@@ -33,8 +34,8 @@ class Unsplittable:
     code: Code = Code.OTHER
 
 
-def find_split(workload: Workload, world: World, profile: ForwardProfile) -> Split | Unsplittable:
-    found = (_with_splitter if workload.split_batch else _by_axes)(workload, world, profile)
+def find_split(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
+    found = (_with_splitter if workload.split_batch else _by_axes)(workload, dry_run, profile)
     if isinstance(found, Unsplittable):
         return found
     changed = sorted({*profile.buffers_changed, *profile.accumulating})
@@ -58,20 +59,20 @@ def find_split(workload: Workload, world: World, profile: ForwardProfile) -> Spl
     return found
 
 
-def _by_axes(workload: Workload, world: World, profile: ForwardProfile) -> Split | Unsplittable:
+def _by_axes(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
     leaves = trees.leaves(workload.batch)
     for path, leaf in leaves.items():
         if not isinstance(leaf, Tensor) and trees.tensors_in(leaf):
             return Unsplittable(
-                f"{trees.describe(path)} is a {type(leaf).__name__}, which only your own split_batch can split"
+                f"{trees.describe(path)} is a {type(leaf).__name__}, which only your split_batch can split"
             )
     failures = []
     for axes in islice(guess_axes(workload.batch), _MOST_GUESSES):
-        found = _trace(workload, world, Split(axes), _prime_from(_FEWEST_ROWS, profile))
+        found = _trace(workload, dry_run, Split(axes), _prime_from(_FEWEST_ROWS, profile))
         size = Split(axes).rows(workload.batch)
         if isinstance(found, Split) and size > _FEWEST_ROWS and profile.simulated:
             # Some code treats a large batch differently: it takes the first 256 rows, or works in chunks.
-            large = _trace(workload, world, Split(axes), _prime_from(size, profile))
+            large = _trace(workload, dry_run, Split(axes), _prime_from(size, profile))
             if isinstance(large, Split):
                 same = (large.divisors, large.has_constant) == (found.divisors, found.has_constant)
                 found = replace(
@@ -145,11 +146,11 @@ def _lists(node: Any, path: trees.Path = ()) -> dict[trees.Path, Any]:
     return {p: items for key, part in parts.items() for p, items in _lists(part, (*path, key)).items()}
 
 
-def _trace(workload: Workload, world: World, split: Split, rows: int) -> Split | Unsplittable:
+def _trace(workload: Workload, dry_run: DryRuns, split: Split, rows: int) -> Split | Unsplittable:
     size = split.rows(workload.batch)
     trace = RowTrace(rows)
     try:
-        with world(workload.batch) as run:
+        with dry_run(workload.batch) as run:
             batch = split.take(run.batch, [row % size for row in range(rows)])
             for path, leaf in trees.leaves(batch).items():
                 if (
@@ -161,7 +162,7 @@ def _trace(workload: Workload, world: World, split: Split, rows: int) -> Split |
                         leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False)
                     )
             with torch.enable_grad(), trace:
-                loss, outputs = run.step.forward(batch, trace.sites)
+                loss, outputs = run.passes.forward(batch, trace.sites)
             tag = trace.verdict(loss)
             found = trees.leaves(
                 outputs, stop=lambda _, node: isinstance(node, list | tuple) and len(node) == rows
@@ -170,6 +171,7 @@ def _trace(workload: Workload, world: World, split: Split, rows: int) -> Split |
     except TraceTooLongError:
         raise
     except Exception as error:
+        tolerate(error, "Tracing another number of rows")
         detail = str(error).strip().partition("\n")[0][:120]
         return Unsplittable(f"the loss fails on another number of rows ({type(error).__name__}: {detail})")
     split = replace(split, draws_random=trace.draws_random, branches=frozenset(trace.branches))
@@ -238,7 +240,7 @@ class _Reductions(NormaliserCapture):
             self.means.append(site)
 
 
-def _with_splitter(workload: Workload, world: World, profile: ForwardProfile) -> Split | Unsplittable:
+def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
     """There is no axis to follow, so the weights are a guess from the loss, which the probe must confirm."""
     split = Split(
         {}, splitter=workload.split_batch, doubt="the batch is split by your split_batch", draws_random=True
@@ -248,8 +250,8 @@ def _with_splitter(workload: Workload, world: World, profile: ForwardProfile) ->
         return Unsplittable("split_batch gave one micro-batch when asked for two")
     reductions = _Reductions()
     try:
-        with world(micro_batches[0]) as run, torch.enable_grad(), profile.sparing():
-            _, outputs = run.step.forward(run.batch, reductions)
+        with dry_run(micro_batches[0]) as run, torch.enable_grad(), profile.sparing():
+            _, outputs = run.passes.forward(run.batch, reductions)
     except UsageError:
         raise
     except Exception as error:

@@ -14,8 +14,10 @@ from leanstep.cli.outcome import Planned
 from leanstep.core.errors import LeanstepError, TraceError, UsageError
 from leanstep.core.figures import BenchRow, Finding
 from leanstep.core.hardware import Hardware
+from leanstep.core.plans import Plan
 from leanstep.planner.bench import measure_row, run_row
 from leanstep.reporting.report import Report
+from leanstep.strategies.registry import only, precision_of
 from leanstep.targets.bare import load_bare_model
 from leanstep.targets.hub import load_hub_model
 from leanstep.targets.loaded import Loaded
@@ -141,7 +143,7 @@ def _about_the_script(report: Report, loaded: Loaded) -> Iterator[Finding]:
             f"Its own loop needs {format_size(own)} of {format_size(report.budget_bytes)}.",
             "Nothing has to change. Pass a smaller --budget to see what can be saved.",
         )
-    if "weight_streaming" in report.plan["strategies"]:
+    if only(Plan.load(report.plan), lambda kind: kind.uses_host and "weights" in kind.lowers).strategies:
         yield Finding(
             "placement",
             "The script must leave the model on the CPU",
@@ -160,7 +162,7 @@ def _bench_rows(loaded: Loaded, hardware: Hardware, report: Report, precision: s
 
 def _trainer_options(request: Request, report: Report, precision: str) -> list[str]:
     """What makes the trainer choose as the planner did here."""
-    chosen = report.plan["strategies"].get("mixed_precision", {}).get("dtype", "no")
+    chosen = precision_of(Plan.load(report.plan))
     options = dataclasses.asdict(request) | {"mixed_precision": chosen if precision == "auto" else precision}
     names = ("budget", "mixed_precision", "device", "host_memory")
     given = {name: options[name] for name in names if options[name] not in (None, "auto")}

@@ -1,164 +1,134 @@
-"""Chooses and verifies a plan for a real batch, remembering what earlier batches taught."""
+"""Chooses one plan for a real batch, and verifies it once."""
 
 import gc
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from leanstep.backends.backend import Backend, bytes_on
+from leanstep.control import agreement
+from leanstep.control.job import Job
+from leanstep.control.lessons import Lessons
 from leanstep.core.errors import UsageError
-from leanstep.core.faults import PlanViolation
+from leanstep.core.faults import Failure, PlanViolation, tolerate
 from leanstep.core.figures import Verification
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
-from leanstep.planner.budget import Limits
+from leanstep.core.resources import Resource
+from leanstep.planner.budget import Limits, least
 from leanstep.planner.measure import held_tensors
-from leanstep.planner.planner import Decision, Options, Planner
-from leanstep.planner.verify import Fault, verify
+from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.verify import verify
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
-from leanstep.strategies.registry import STRATEGIES
-from leanstep.units import MIB
-
-_BLAS_WORKSPACES = 66 * MIB  # a trace counts them, and the allocator may hold them already
-_MOST_BLOCK_FAULTS = 3
+from leanstep.strategies.registry import claimant
 
 
 class Chooser:
-    planner_type: type[Planner] = Planner
-
     def __init__(
         self,
         workload: Workload,
         backend: Backend,
         limits: Limits,
         options: Options,
-        given: Plan | None,
-        verifies: bool,
+        lessons: Lessons,
+        job: Job,
     ) -> None:
-        self.workload, self.backend, self.limits, self.options = workload, backend, limits, options
-        self.given = given  # the user's plan, for as long as it serves
-        self.ceiling: int | None = None  # set when a prediction has proved too low
-        self.floor = Plan()  # where state has been placed, which later plans keep
+        self.workload, self.backend, self._limits, self._options = workload, backend, limits, options
+        self._lessons, self._job = lessons, job
         self.verification = Verification("unverified", "You turned verification off.")
         self.needs_values = False  # the step cannot be traced without data
-        self._verifies = verifies
-        self._barred: dict[str, str] = {}
-        self._barred_blocks: dict[str, str] = {}
-        self._block_faults = 0
-        self._verified: set[Any] = set()
         self._traced_externals = 0
-
-    def bar(self, strategy: str, reason: str) -> None:
-        self._barred[strategy] = reason
-        self.floor = self.floor.using(strategy, None)
-        self.given = None
-
-    def distrust(self) -> None:
-        self._verified.clear()
 
     def limits_now(self, batch: Any = None) -> Limits:
         """The budget, less what other processes and this one's other tensors hold."""
-        if not self.backend.is_accelerator:
-            return self.limits
-        where = self.backend.device
-        ours = (
-            bytes_on(held_tensors(self.workload, batch), "cuda") + self._traced_externals + _BLAS_WORKSPACES
-        )
-        if torch.cuda.memory_allocated(where) - ours > self.limits.budget // 100:
+        backend, budget = self.backend, self._limits.budget
+        if not backend.is_accelerator:
+            return self._limits
+        ours = bytes_on(held_tensors(self.workload, batch), backend.device.type) + self._traced_externals
+        if backend.allocated_bytes() - ours > budget // 100:
             gc.collect()  # it may be garbage, such as the model that a notebook's cell made last time
-        room = min(self.limits.budget, self.backend.free_bytes())
-        room -= max(0, torch.cuda.memory_allocated(where) - ours)
-        return replace(self.limits, taken=self.limits.budget - room)
+        available = min(budget, backend.free_bytes()) - max(0, backend.allocated_bytes() - ours)
+        return replace(self._limits, taken=budget - available)
 
-    def choose(self, batch: Any, planned_for: Any, *, train: bool, first: bool) -> tuple[Planner, Decision]:
-        """`planned_for` is the batch, or a larger stand-in for it."""
-        while True:
-            planner = self._planner(planned_for, self.options, train)
-            decision = self._decide(planner, batch, train, first)
-            if not decision.fits or not self._verifies or self._is_verified(decision.plan, train):
-                break
-            result = self._verify(planner, decision, batch)
-            if isinstance(result, Verification):
-                self.verification = result if train else self.verification
-                self._verified |= _parts(decision.plan, train)
-                break
-            self._learn(result, first)
-        if decision.fits:
-            placed = {
-                name: s for name, s in decision.plan.strategies.items() if STRATEGIES[name].places_state
-            }
-            self.floor = Plan({**self.floor.strategies, **placed})
-        return planner, decision
+    def choose(self, batch: Any, larger: Any, *, train: bool, first: bool) -> tuple[Planner, Decision] | None:
+        """Plan for the batch, or for `larger` in its place. None if the model cannot take `larger`."""
+        job, lessons = self._job, self._lessons
+        lessons.share(job.gather("planning", lessons))
+        planner = None
+        try:
+            planner = self._planner(larger, train)
+        except Exception as error:
+            if larger is batch:
+                raise
+            tolerate(error, "Planning for a larger batch")
+        if planner is not None and planner.is_measured and larger is not batch:
+            planner = None  # `larger` holds no data
+        everyone = job.gather(
+            "planning", None if planner is None else (planner.is_measured, self.limits_now(batch))
+        )
+        found = [pair for pair in everyone if pair is not None]
+        if planner is None or len(found) < len(everyone):
+            return None
+        self.needs_values = any(measured for measured, _ in found)
+        decision = self._decide(planner, least([limits for _, limits in found]), first)
+        return planner, agreement.common_plan(job, planner, decision)
 
-    def _verify(self, planner: Planner, decision: Decision, batch: Any) -> Verification | Fault:
-        return verify(planner, decision, batch, self.backend)
+    def verify(self, planner: Planner, decision: Decision, batch: Any) -> Failure | None:
+        """Compare the plan with the plain step on real data, unless that has been done for its parts."""
+        job, lessons, train = self._job, self._lessons, planner.options.train
+        if self._options.verify and not lessons.is_verified(decision.plan, train):
+            if self._options.ranks > 1:
+                result = agreement.verify_on_rank(job, lessons, planner, decision, batch)
+            else:
+                result = verify(planner, decision, batch)
+            for found in job.gather("verifying", result):
+                if isinstance(found, Failure):
+                    return found
+            assert isinstance(result, Verification)
+            self.verification = result if train else self.verification
+            lessons.trust(decision.plan, train)
+        if self._options.ranks > 1:
+            agreement.settle_weights(job, lessons, planner, decision, batch, probes=self._options.verify)
+        return None
 
-    def _planner(self, batch: Any, options: Options, train: bool) -> Planner:
-        workload = replace(self.workload, batch=batch)
-        planner = self.planner_type(workload, self.backend, replace(options, train=train))
-        planner.predictor.analysis.barred_blocks.update(self._barred_blocks)
-        self.needs_values = planner.predictor.context.source == "measured"
+    def _planner(self, batch: Any, train: bool) -> Planner:
+        lessons = self._lessons
+        # With sharded weights there are no whole ones to probe with.
+        probes = lessons.rank_coupling == "" if self._job.has_sharded_weights() else self._options.verify
+        options = replace(self._options, mixed_precision=lessons.precision, train=train, verify=probes)
+        planner = Planner(replace(self.workload, batch=batch), self.backend, options)
+        planner.predictor.analysis.barred_blocks.update(lessons.excluded_blocks)
         self._traced_externals = planner.external_bytes
         return planner
 
-    def _decide(self, planner: Planner, batch: Any, train: bool, first: bool) -> Decision:
-        limits = self.limits_now(batch)
-        if self.given is not None and train:
-            try:
-                decision = planner.judge(
-                    Plan({**planner.options.base.strategies, **self.given.strategies}), limits
-                )
-            except (Declined, PlanViolation) as error:
-                if first:
-                    reason = (
-                        error.reason if isinstance(error, Declined) else f"It would not be exact: {error}."
-                    )
-                    raise UsageError(
-                        f"The plan's {error.strategy} cannot be used. {reason} "
-                        "Take it out of the plan, or pass no plan."
-                    ) from None
-            else:
-                if decision.fits or first:
-                    return replace(decision, is_given=True)
-        if self.ceiling is None or self.ceiling >= limits.room:
-            return planner.decide(limits, self._barred, self.floor)
-        tighter = replace(limits, taken=limits.budget - self.ceiling)
-        # The ceiling is only a guess, so it is no reason to lower the precision, or to give up.
-        keeps = (
-            {"mixed_precision": "Lower precision is not needed."}
-            if self._fits_unlowered(planner, limits)
-            else {}
+    def _decide(self, planner: Planner, limits: Limits, first: bool) -> Decision:
+        lessons = self._lessons
+        if lessons.given is not None and planner.options.train:
+            decision = _judge_given(planner, lessons.given, limits, first)
+            if decision is not None and (decision.fits or first):
+                return replace(decision, is_given=True)
+        if lessons.tightened is None or lessons.tightened >= limits.room:
+            return planner.decide(limits, lessons.excluded, lessons.placed)
+        # The tighter budget is only a guess, so it is no reason to lower the precision, or to give up.
+        excluded = dict(lessons.excluded)
+        if lessons.precision == "auto" and planner.fits(
+            planner.predictor.outcome(lessons.placed), limits.room
+        ):
+            excluded[claimant(Resource.PRECISION)] = "Lower precision is not needed."
+        decision = planner.decide(
+            replace(limits, taken=limits.budget - lessons.tightened), excluded, lessons.placed
         )
-        decision = planner.decide(tighter, self._barred | keeps, self.floor)
         return decision if decision.fits else planner.judge(decision.plan, limits, decision.declined)
 
-    def _fits_unlowered(self, planner: Planner, limits: Limits) -> bool:
-        auto = planner.options.mixed_precision == "auto"
-        return auto and planner.fits(planner.predictor.outcome(self.floor), limits.room)
 
-    def _is_verified(self, plan: Plan, train: bool) -> bool:
-        if train:
-            return _parts(plan, train) <= self._verified
-        # Evaluation has no gradients to get wrong, and only a split can change its loss.
-        return "gradient_accumulation" not in plan or _parts(plan, train) <= self._verified
-
-    def _learn(self, fault: Fault, first: bool) -> None:
-        if first and self.given is not None and fault.strategy in self.given:
-            raise UsageError(
-                f"The plan's {fault.strategy} failed verification. {fault.reason} "
-                "Take it out of the plan, or pass no plan."
-            )
-        self.given = None
-        self._block_faults += bool(fault.blocks)
-        if fault.blocks and self._block_faults <= _MOST_BLOCK_FAULTS:
-            self._barred_blocks |= dict.fromkeys(fault.blocks, "gave other gradients when it was run again")
-        else:
-            self.bar(fault.strategy, fault.reason)
-
-
-def _parts(plan: Plan, train: bool) -> set[Any]:
-    """What a verification vouches for: each strategy, each kind of setting, and each block that it wraps."""
-    blocks = {(name, b) for name, settings in plan.strategies.items() for b in settings.get("blocks", ())}
-    blocks |= {(name, (key,)) for name, settings in plan.strategies.items() for key in settings}
-    return {(train, part) for part in ("the step", *plan.strategies, *blocks)}
+def _judge_given(planner: Planner, given: Plan, limits: Limits, first: bool) -> Decision | None:
+    try:
+        return planner.judge(Plan({**planner.base.strategies, **given.strategies}), limits)
+    except (Declined, PlanViolation) as error:
+        if not first:
+            return None
+        reason = error.reason if isinstance(error, Declined) else f"It would not be exact: {error}."
+        raise UsageError(
+            f"The plan's {claimant(error.strategy)} cannot be used. {reason} "
+            "Take it out of the plan, or pass no plan."
+        ) from None

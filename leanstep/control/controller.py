@@ -1,267 +1,302 @@
-"""Runs batches within the limits, and retries one under a tighter plan when memory runs out."""
+"""Runs batches within the limits: plans by batch shape, and the one retry loop."""
 
 import gc
-import logging
 from collections import Counter
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 
 from leanstep import _torch
+from leanstep.analysis.ranks import rank_caveats
+from leanstep.backends.backend import HOST, Backend, bytes_on
 from leanstep.control.chooser import Chooser
-from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape
-from leanstep.control.record import Record
-from leanstep.core.faults import PlanViolation, is_out_of_memory
+from leanstep.control.job import Job
+from leanstep.control.lessons import Lessons
+from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape, grown
+from leanstep.control.record import Record, refusal
+from leanstep.core.faults import Failure, is_out_of_memory, logger
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
+from leanstep.planner.budget import Limits
 from leanstep.planner.measure import held_tensors
 from leanstep.planner.planner import Decision, Planner
-from leanstep.reporting.explain import summary, unusable
+from leanstep.reporting.explain import summary
 from leanstep.reporting.report import DoesNotFitError
 from leanstep.runtime.attempt import Attempts
-from leanstep.runtime.placement import arrange
+from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.placement import move_model, move_state
 from leanstep.runtime.scaling import LossScaler
-from leanstep.runtime.step import Step, StepResult
-from leanstep.strategies.registry import build_step
+from leanstep.runtime.schedule import MicroBatches
+from leanstep.runtime.step import StepResult
+from leanstep.runtime.workload import Workload
+from leanstep.strategies.build import build_step
+from leanstep.strategies.registry import claimant, precision_of
 from leanstep.tracing.context import outline
 from leanstep.units import format_size
 
-logger = logging.getLogger("leanstep")
-_MOST_ATTEMPTS = 8
-_MOST_FAILURES_OF_ONE_PLAN = 3
-_TIGHTER = 0.85  # of what a plan that ran out of memory was predicted to need
+_MOST_FAILED_STEPS, _MOST_FAILURES_OF_ONE_PLAN = 8, 3
 _MEASURED_STEPS = 3
-_MOST_VIOLATIONS = 8
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Holds words only: an exception would keep the failed step's tensors alive."""
-
-    strategy: str = ""  # the one whose assumption broke; empty if memory ran out
-    reason: str = ""
-
-    def __str__(self) -> str:
-        return (
-            f"{self.strategy} would not be exact here ({self.reason})" if self.strategy else "out of memory"
-        )
-
-
-def _children(parents: list[torch.nn.Module]) -> int:
-    """Changes when a module is replaced."""
-    return hash(tuple(chain.from_iterable(map(_torch.own_children, parents))))
-
-
-class Runner:
-    def __init__(self, chooser: Chooser) -> None:
-        self.chooser, self.workload, self.backend = chooser, chooser.workload, chooser.backend
+class Controller:
+    def __init__(
+        self,
+        workload: Workload,
+        backend: Backend,
+        limits: Limits,
+        options: Options,
+        given: Plan | None,
+        job: Job,
+    ) -> None:
+        self.workload, self.backend, self.limits, self._job = workload, backend, limits, job
+        self.lessons = Lessons(options.mixed_precision, given)
+        self.chooser = Chooser(workload, backend, limits, options, self.lessons, job)
         self.scaler = LossScaler()
         self.record: Record | None = None  # of the plan for the largest training batch
-        self._routes = PlanCache()
-        self._arranged: Step | None = None
+        self._record_is_current = False
+        self._plans = PlanCache()
+        self._arranged: Hooks | None = None
         self._home: torch.device | None = None
-        self._violations: Counter[str] = Counter()
-        self._parameters: list[torch.Tensor] = []
-        self._modules: list[torch.nn.Module] = []
-        self._parents: list[torch.nn.Module] = []
+        self._modes = _Modes(workload)
         self._contexts: set[Any] = set()
         self._traced_calls: set[Any] = set()
-        self._structure: Any = None
-        self._record_is_current = False
+        self._said: set[str] = set()
 
-    def fix_precision(self, precision: str) -> None:
-        self.chooser.options = replace(self.chooser.options, mixed_precision=precision)
+    def run(self, batch: Any, *, train: bool = True) -> StepResult:
+        """Run one batch. Each failure teaches something, and the batch is planned again."""
+        job, limits, failure = self._job, self.limits, None
+        failed: Counter[Plan] = Counter()
+        with job.around_batch(batch), self.backend.capped(None if limits.is_all_free else limits.budget):
+            shape = Shape.of(batch, self._context(train)).across(job)
+            while True:
+                found = self._cached(shape) or self._plan(batch, shape, train, headroom=failure is None)
+                if isinstance(found, Failure):
+                    self.lessons.failed_verification(found, first=self.record is None)
+                    continue
+                if failure is not None:
+                    self._before_retry(found, _in_words(failure), failed)
+                result = self._attempt(found, batch, train)
+                if isinstance(result, StepResult):
+                    return result
+                failure = result
+                failed[found.plan] += 1
+                self._recover(found, failure, batch)
 
     def forget_plans(self) -> None:
-        self._routes.clear()
+        self._plans.clear()
         self._arranged, self._record_is_current = None, False
 
     def forget_placement(self) -> None:
         self._arranged = None
 
-    def run(self, batch: Any, *, train: bool = True) -> StepResult:
-        shape, failure = Shape.of(batch, self._context(train)), None
-        failed: Counter[Plan] = Counter()
-        limits = self.chooser.limits
-        with self.backend.capped(None if limits.is_all_free else limits.budget):
-            for _ in range(_MOST_ATTEMPTS):
-                route = self._routes.find(shape) or self._plan(batch, shape, train, headroom=failure is None)
-                if failed and failed[route.plan] >= _MOST_FAILURES_OF_ONE_PLAN:
-                    break
-                if failure is not None:
-                    logger.warning("leanstep: %s; retrying the batch with: %s", failure, summary(route.plan))
-                result = self._attempt(route, batch, train)
-                if isinstance(result, StepResult):
-                    return result
-                failure = result
-                failed[route.plan] += 1
-                self._recover(route, failure, batch)
-        raise self._refusal(route.record, f"The step still fails under the tightest plan: {failure}.")
+    def hand_back(self) -> None:
+        """Put the model and the optimizer's state on the device if there is room, or else all on the host."""
+        self.forget_plans()
+        workload, backend = self.workload, self.backend
+        if self.record is None or not backend.is_accelerator:
+            return
+        held, parameters = held_tensors(workload), workload.parameters()
+        fits = bytes_on(held, "cpu") < 0.9 * (
+            self.chooser.limits_now().room - bytes_on(held, backend.device.type)
+        )
+        del held  # or the old copies would stay while the new ones are made
+        if fits or any(parameter.is_cpu for parameter in parameters):
+            move_model(workload.model, parameters, backend.device if fits else HOST)
+            move_state(workload.optimizer, backend.device if fits else HOST)
+        backend.use_expandable_segments(False)
 
     def _context(self, train: bool) -> Any:
         """What a plan depends on besides the batch."""
-        optimized = sum(len(group["params"]) for group in self.workload.optimizer.param_groups)
-        if (optimized, _children(self._parents)) != self._structure:
-            self._parameters, self._modules = self.workload.parameters(), list(self.workload.model.modules())
-            self._parents = [module for module in self._modules if _torch.own_children(module)]
-            self._structure = optimized, _children(self._parents)
-        modes = bytes([module.training for module in self._modules])
-        context = (
-            train,
-            self._structure,
-            modes,
-            bytes([parameter.requires_grad for parameter in self._parameters]),
-        )
+        context = train, *self._modes.now()
         if context not in self._contexts:
             self._contexts.add(context)
-            self.chooser.distrust()
+            self.lessons.distrust()
         return context
 
-    def _attempt(self, route: CachedPlan, batch: Any, train: bool) -> StepResult | Failure:
-        step, measured = route.attempts.step, route.record.measured
-        measures = train and route.runs < _MEASURED_STEPS
-        try:
-            if not self._is_arranged_for(step):
-                self._arranged = None
-                arrange(step)
-                self._arranged, self._home = step, step.parameters[0].device
-            with (
-                self.backend.metered(lambda: held_tensors(self.workload, batch), measured)
-                if measures
-                else nullcontext()
-            ):
-                result = route.attempts.run(batch, train=train)
-        except PlanViolation as violation:
-            return Failure(violation.strategy, str(violation))
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            return Failure()
-        route.runs += 1
-        if train and self.chooser.options.mixed_precision == "auto":
-            self.fix_precision(route.plan.strategies.get("mixed_precision", {}).get("dtype", "no"))
-        if measures and measured:
-            self._check_prediction(route, measured[-1].peak_allocated_bytes)
-        return result
+    def _cached(self, shape: Shape) -> CachedPlan | None:
+        """The same plan on every rank, or none on any."""
+        found = self._plans.find(shape)
+        everyone = self._job.gather("finding a plan", found and (found.shape.sizes, *found.plan.strategies))
+        if len(set(everyone)) > 1:
+            self._plans.clear()
+            return None
+        return found
 
-    def _is_arranged_for(self, step: Step) -> bool:
-        last = self._arranged
-        if last is None or step.parameters[0].device != self._home:  # the user may have moved the model
-            return False
-        return last is step or (step.ranks.count == 1 and last.placement == step.placement)
-
-    def _check_prediction(self, route: CachedPlan, peak: int) -> None:
-        """On CUDA the cap enforces the budget. On the CPU only this does."""
-        chooser, need = self.chooser, route.record.decision.need
-        if self.backend.is_accelerator or peak <= chooser.limits.budget:
-            return
-        ceiling = int(need * chooser.limits.budget / peak * 0.98)
-        if chooser.ceiling is None or ceiling < 0.97 * chooser.ceiling:
-            words = format_size(peak), format_size(need)
-            logger.warning("leanstep: the step took %s where %s was predicted; planning again", *words)
-            chooser.ceiling, chooser.given = ceiling, None
-            self.forget_plans()
-
-    def _recover(self, route: CachedPlan, failure: Failure, batch: Any) -> None:
-        chooser = self.chooser
-        self.forget_plans()
-        if failure.strategy:
-            # A fresh trace of this batch may see what changed. If it has just had one, the strategy goes.
-            self._violations[failure.strategy] += 1
-            if not route.runs or self._violations[failure.strategy] > _MOST_VIOLATIONS:
-                chooser.bar(failure.strategy, f"It would not be exact: {failure.reason}.")
-            chooser.distrust()
-            return
-        self._empty_cache()
-        chooser.given, need = None, route.record.decision.need
-        if chooser.limits_now(batch).room >= need:  # nothing took the memory, so the prediction was low
-            chooser.ceiling = int(min(need, chooser.ceiling or need) * _TIGHTER)
-
-    def _empty_cache(self) -> None:
-        gc.collect()
-        if self.backend.is_accelerator:
-            torch.cuda.empty_cache()
-
-    def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> CachedPlan:
+    def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> CachedPlan | Failure:
         self._arranged = None  # verification may move things
-        first, chosen, floor = self.record is None, None, self.chooser.floor
-        if headroom and not self.chooser.needs_values:
-            stretched = self._routes.stretched(outline(batch), shape)
-            if stretched is not None:
-                with suppress(Exception):  # the model may not take that size, and need not
-                    chosen = self.chooser.choose(batch, stretched, train=train, first=first)
-            if chosen is not None and chosen[1].fits:
-                shape = Shape.of(stretched, shape.kind[0])
-            else:
-                chosen = None
-        planner, decision = chosen or self._choose(batch, train, first)
-        record = Record(planner, decision, self.chooser.verification, shape.volume)
-        largest = self.record is None or not self._record_is_current or record.volume >= self.record.volume
-        if train and (largest or not decision.fits):
-            self.record, self._record_is_current = record, decision.fits
-        if not decision.fits:
-            raise self._refusal(record)
-        if self.chooser.floor != floor:
-            self._routes.clear()  # they would move the state back at every change of shape
-        self._announce(decision)
-        route = CachedPlan(shape, decision.plan, record, self._attempts(planner, decision))
-        self._routes.add(route)
+        with self._job.as_whole():
+            planned, planner, decision, failure = self._choose(batch, shape, train, headroom)
+            if failure is not None:
+                return failure
+            record = Record(planner, decision, self.chooser.verification, planned.volume)
+            largest = (
+                self.record is None or not self._record_is_current or record.volume >= self.record.volume
+            )
+            if train and (largest or not decision.fits):
+                self.record, self._record_is_current = record, decision.fits
+            if not decision.fits:
+                raise refusal(record)
+            if self.lessons.adopt(decision.plan):
+                self._plans.clear()  # they would move the state back at every change of shape
+            self._announce(planner, decision)
+            cached = CachedPlan(planned, decision.plan, record, self._attempts(planner, decision))
+        self._plans.add(cached)
         if self.backend.is_accelerator:
             self._empty_cache()  # the prediction starts without the segments that verification left
-        return route
+        return cached
 
-    def _choose(self, batch: Any, train: bool, first: bool) -> tuple[Planner, Decision]:
+    def _choose(
+        self, batch: Any, shape: Shape, train: bool, headroom: bool
+    ) -> tuple[Shape, Planner, Decision, Failure | None]:
         try:
-            return self.chooser.choose(batch, batch, train=train, first=first)
-        except Exception as error:
+            with self._job.together("planning"):
+                for larger, planned in self._stand_ins(batch, shape, headroom):
+                    chosen = self.chooser.choose(batch, larger, train=train, first=self.record is None)
+                    if chosen is not None and (chosen[1].fits or planned is shape):
+                        break
+                assert chosen is not None
+                return planned, *chosen, self.chooser.verify(*chosen, batch) if chosen[1].fits else None
+        except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
         # Out here, so that it does not hold the failed step's tensors.
         raise DoesNotFitError(
-            f"The step does not fit in {format_size(self.chooser.limits.budget)}. It had to be planned by "
+            f"The step does not fit in {format_size(self.limits.budget)}. It had to be planned by "
             "running it, and every try ran out of memory. No weight has changed. Raise the budget.",
             None,
         )
 
-    def _announce(self, decision: Decision) -> None:
-        lowered = decision.plan.strategies.get("mixed_precision")
-        if lowered and self.chooser.options.mixed_precision == "auto":
-            logger.warning(
-                "leanstep: the step does not fit as it is, so it runs in %s. "
-                "Pass mixed_precision='no' to keep your precision.",
-                lowered["dtype"],
+    def _stand_ins(self, batch: Any, shape: Shape, headroom: bool) -> Iterator[tuple[Any, Shape]]:
+        """What to plan for, and the shape that each covers: room to grow, the largest rank's, the batch."""
+        if not self.chooser.needs_values:
+            largest = grown(batch, shape)
+            stretched = self._plans.stretched(outline(largest), shape) if headroom else None
+            stretches, grows = zip(
+                *self._job.gather("planning", (stretched is not None, largest is not batch)), strict=True
             )
+            if all(stretches):
+                yield stretched, Shape.of(stretched, shape.kind[0])
+            if any(grows):
+                yield largest, shape
+        yield batch, shape
+
+    def _announce(self, planner: Planner, decision: Decision) -> None:
+        notes = (
+            rank_caveats(planner.predictor.analysis)
+            if planner.options.ranks > 1 and planner.options.train
+            else []
+        )
+        if self.lessons.precision == "auto" and (lowered := precision_of(decision.plan)) != "no":
+            notes.append(
+                f"the step does not fit as it is, so it runs in {lowered}. "
+                "Pass mixed_precision='no' to keep your precision."
+            )
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                logger.warning("leanstep: %s", note)
 
     def _attempts(self, planner: Planner, decision: Decision) -> Attempts:
         analysis = planner.predictor.analysis
         step = build_step(self.workload, decision.plan, analysis, self.backend)
-        step.traced_calls = self._traced_calls  # or two paths that alternate would each undo the other
-        if step.scaler is not None:
-            step.scaler = self.scaler
+        if isinstance(step.schedule, MicroBatches):
+            step.schedule.traced_calls = (
+                self._traced_calls
+            )  # or two paths that alternate would undo each other
+        if step.hooks.scaler is not None:
+            step.hooks.scaler = self.scaler
+        self._job.connect(step.hooks)
         return Attempts(step, analysis.step_effects)
 
-    def _refusal(self, record: Record, cause: str = "") -> DoesNotFitError:
-        report = replace(record.report(), fits=False)
-        peak, budget = format_size(report.chosen.peak_allocated_bytes), format_size(report.budget_bytes)
-        holders = ", ".join(
-            f"{name.replace('_', ' ')} {format_size(size)}"
-            for name, size in list(report.chosen.by_category.items())[:3]
-        )
-        whose = "Your plan" if record.decision.is_given else "The smallest plan"
-        if not cause and not report.shortfall_bytes:
-            cause = (
-                f"{whose} needs {format_size(report.chosen.host_bytes)} of host memory, more than there is."
+    def _before_retry(self, cached: CachedPlan, failure: str, failed: Counter[Plan]) -> None:
+        if failed.total() >= _MOST_FAILED_STEPS or failed[cached.plan] >= _MOST_FAILURES_OF_ONE_PLAN:
+            with self._job.as_whole():
+                raise refusal(cached.record, f"The step still fails under the tightest plan: {failure}.")
+        logger.warning("leanstep: %s; retrying the batch with: %s", failure, summary(cached.plan))
+
+    def _attempt(self, cached: CachedPlan, batch: Any, train: bool) -> StepResult | Failure:
+        hooks, measured = cached.attempts.step.hooks, cached.record.measured
+        measures = train and cached.runs < _MEASURED_STEPS
+
+        def run(rearranges: bool) -> StepResult:
+            if rearranges:
+                self._arranged = None
+                hooks.arrange()
+                self._arranged, self._home = hooks, hooks.parameters[0].device
+            held = partial(held_tensors, self.workload, batch)
+            with self.backend.metered(held, measured) if measures else nullcontext():
+                return cached.attempts.run(batch, train=train)
+
+        result = self._job.attempt(run, hooks, rearranges=not self._is_arranged_for(hooks))
+        if isinstance(result, StepResult):
+            cached.runs += 1
+            if train and self.lessons.precision == "auto":
+                self.lessons.precision = precision_of(cached.plan)
+            if measures and measured and not self.backend.is_accelerator:
+                self._check_peak(cached.record)
+        return result
+
+    def _is_arranged_for(self, hooks: Hooks) -> bool:
+        last = self._arranged
+        if last is None or hooks.parameters[0].device != self._home:  # the user may have moved the model
+            return False
+        return last is hooks or (hooks.reducer.count == 1 and last.arrangement == hooks.arrangement)
+
+    def _check_peak(self, record: Record) -> None:
+        """On a card the cap enforces the budget. On the CPU only this does."""
+        measured, need = record.measured[-1], record.decision.need
+        peak = measured.peak_allocated_bytes + self._job.unseen_bytes()
+        record.measured[-1] = replace(measured, peak_allocated_bytes=peak, peak_reserved_bytes=peak)
+        if peak > self.limits.budget and self.lessons.overshot(need, peak, self.limits.budget):
+            words = format_size(peak), format_size(need)
+            logger.warning("leanstep: the step took %s where %s was predicted; planning again", *words)
+            self.forget_plans()
+
+    def _recover(self, cached: CachedPlan, failure: Failure, batch: Any) -> None:
+        self.forget_plans()
+        if failure.strategy:
+            self.lessons.broke_assumption(failure, just_traced=not cached.runs)
+        else:
+            self._empty_cache()
+            self.lessons.ran_out(cached.record.decision.need, self.chooser.limits_now(batch).room)
+
+    def _empty_cache(self) -> None:
+        gc.collect()
+        self.backend.empty_cache()
+
+
+class _Modes:
+    """The model's structure, its modules' modes and which weights are trained, read on each step."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._structure: Any = None
+        self._parameters: list[torch.Tensor] = []
+        self._modules: list[torch.nn.Module] = []
+        self._parents: list[torch.nn.Module] = []
+
+    def now(self) -> tuple[Any, bytes, bytes]:
+        optimized = sum(len(group["params"]) for group in self._workload.optimizer.param_groups)
+        if (optimized, self._children()) != self._structure:
+            self._parameters, self._modules = (
+                self._workload.parameters(),
+                list(self._workload.model.modules()),
             )
-        cause = (
-            cause
-            or f"{whose} peaks at {peak} ({holders}), and is {format_size(report.shortfall_bytes)} short."
-        )
-        if taken := record.decision.limits.taken:
-            cause += f" {unusable(taken)}"
-        return DoesNotFitError(
-            f"The step does not fit in {budget}. {cause} No weight has changed. "
-            "Raise the budget, or print(error.report) to see what holds the memory.",
-            report,
-        )
+            self._parents = [module for module in self._modules if _torch.own_children(module)]
+            self._structure = optimized, self._children()
+        modes = bytes([module.training for module in self._modules])
+        return self._structure, modes, bytes([parameter.requires_grad for parameter in self._parameters])
+
+    def _children(self) -> int:
+        return hash(tuple(chain.from_iterable(map(_torch.own_children, self._parents))))
+
+
+def _in_words(failure: Failure) -> str:
+    if not failure.strategy:
+        return "out of memory"
+    return f"{claimant(failure.strategy)} would not be exact here ({failure.reason})"

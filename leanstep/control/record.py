@@ -5,13 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from leanstep import _torch
-from leanstep.api import full_report
 from leanstep.core.figures import Footprint, Verification
+from leanstep.core.resources import Resource
 from leanstep.planner.measure import highest
 from leanstep.planner.planner import Decision, Planner
-from leanstep.reporting.explain import timed_footprint
-from leanstep.reporting.report import Report
-from leanstep.runtime.optimizer_state import members
+from leanstep.reporting.explain import timed_footprint, unusable
+from leanstep.reporting.full import full_report
+from leanstep.reporting.report import DoesNotFitError, Report
+from leanstep.runtime.optimizer_state import has_step_hooks, members
+from leanstep.strategies.registry import claims
 from leanstep.tracing.context import outline
 from leanstep.units import format_size
 
@@ -27,14 +29,14 @@ class Record:
         analysis = planner.predictor.analysis
         if planner.predictor.context.source == "predicted":
             analysis.workload = replace(analysis.workload, batch=outline(analysis.workload.batch))
-        self._had_hooks = _torch.has_step_hooks(analysis.workload.optimizer)
+        self._had_hooks = has_step_hooks(analysis.workload.optimizer)
         self._modes = [(module, module.training) for module in analysis.workload.model.modules()]
         self._trainable = [(p, p.requires_grad) for p in analysis.workload.parameters()]
 
     def prediction(self) -> Footprint:
         """The chosen plan's footprint, without the cost of a whole report."""
         decision, context = self.decision, self._planner.predictor.context
-        expandable = "expandable_segments" in decision.plan
+        expandable = claims(decision.plan, Resource.ALLOCATOR)
         return timed_footprint(
             decision.trace, context.hardware, context.source, decision.limits.room, expandable=expandable
         )
@@ -72,3 +74,25 @@ class Record:
             yield
         finally:
             apply(*now)
+
+
+def refusal(record: Record, cause: str = "") -> DoesNotFitError:
+    report = replace(record.report(), fits=False)
+    peak, budget = format_size(report.chosen.peak_allocated_bytes), format_size(report.budget_bytes)
+    holders = ", ".join(
+        f"{name.replace('_', ' ')} {format_size(size)}"
+        for name, size in list(report.chosen.by_category.items())[:3]
+    )
+    whose = "Your plan" if record.decision.is_given else "The smallest plan"
+    if not cause and not report.shortfall_bytes:
+        cause = f"{whose} needs {format_size(report.chosen.host_bytes)} of host memory, more than there is."
+    cause = (
+        cause or f"{whose} peaks at {peak} ({holders}), and is {format_size(report.shortfall_bytes)} short."
+    )
+    if taken := record.decision.limits.taken:
+        cause += f" {unusable(taken)}"
+    return DoesNotFitError(
+        f"The step does not fit in {budget}. {cause} No weight has changed. "
+        "Raise the budget, or print(error.report) to see what holds the memory.",
+        report,
+    )

@@ -54,8 +54,13 @@ class StrategyRow:
     before_seconds: float | None = None
     after_seconds: float | None = None
     numerics: Numerics = "identical"
-    in_total: bool = True  # False for set_to_none, which is torch's default already
+    in_total: bool = True  # False for what the plain loop has already
     source: Source = "predicted"
+
+    @property
+    def counts_reserved(self) -> bool:
+        """Report format 1 has one row whose bytes are reserved, not allocated, and tells it by name."""
+        return self.name == "expandable_segments"
 
 
 @dataclass

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from leanstep import _torch
 from leanstep.backends.backend import size_of
 from leanstep.core import tracer
-from leanstep.distributed.group import Group
 from leanstep.distributed.process_group import ProcessGroup
 from leanstep.distributed.replicas import Replicas
-from leanstep.runtime.step import Step
 from leanstep.units import MIB
 
 BUCKET_BYTES = 25 * MIB
@@ -106,13 +104,13 @@ class TorchBuckets(Buckets):
 
 
 class BucketedReplicas(Replicas):
-    def __init__(self, step: Step, group: Group, order: Sequence[Tensor]) -> None:
+    def __init__(self, plain: Replicas, order: Sequence[Tensor]) -> None:
         """`order` is that in which the gradients are complete."""
-        super().__init__(step, group)
+        super().__init__(plain.hooks, plain.group, shares_buffers=plain.shares_buffers)
         self.bucketed = list(order)
         self._buckets: Buckets | None = None
         self._sent: Any = None
-        step.around_step.append(self._collecting)
+        self.hooks.around_step.append(self._collecting)
 
     def arrange(self) -> None:
         super().arrange()
@@ -137,10 +135,10 @@ class BucketedReplicas(Replicas):
 
     def _collect(self, parameter: Tensor) -> None:
         assert self._buckets is not None
-        place, backend = self._buckets.places[parameter], self.step.backend
+        place, backend = self._buckets.places[parameter], self.hooks.backend
         if parameter.grad is not None and parameter.grad.data_ptr() != place.data_ptr():
             parameter.grad = place.copy_(parameter.grad).detach()
-        if tracer.simulated() and self.step.final_backward:
+        if tracer.simulated() and self.hooks.progress.final_backward:
             with backend.stream("collectives", after=backend.record_event()):
                 tracer.note("busy", 2 * (self.group.seconds(size_of(place)) - self.group.seconds(0)))
                 self._sent = backend.record_event()
@@ -151,7 +149,7 @@ class BucketedReplicas(Replicas):
             return
         self._buckets.last_backward(loss * weight if weight else None)
         if tracer.simulated():
-            self.step.backend.wait(self._sent)
+            self.hooks.backend.wait(self._sent)
 
     def reduce(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         done = set(self.bucketed)

@@ -15,9 +15,10 @@ from leanstep import _torch
 from leanstep.backends.backend import Event, size_of
 from leanstep.core import tracer, trees
 from leanstep.core.faults import PlanViolation
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Category
 from leanstep.distributed.shards import Shards
-from leanstep.distributed.units import FSDP, ShardedRanks, Unit, homes_of, install
+from leanstep.distributed.units import ShardedRanks, Unit, homes_of, install
 
 T = TypeVar("T")
 _HOOK_SECONDS = 3e-4  # of Python, each time that a unit is gathered or reduced
@@ -25,12 +26,12 @@ _HOOK_SECONDS = 3e-4  # of Python, each time that a unit is gathered or reduced
 
 class StandIn:
     def __init__(self, ranks: ShardedRanks) -> None:
-        self._step, self._group, self._backend = ranks.step, ranks.group, ranks.step.backend
+        self._hooks, self._group, self._backend = ranks.hooks, ranks.group, ranks.hooks.backend
         self._root, *self._blocks = self._units = list(ranks.units)
-        self._homes = homes_of(self._step.workload.model, list(ranks.sharded))
+        self._homes = homes_of(self._hooks.model, list(ranks.sharded))
         # The model computes with these. They take no memory: `_held` stands for it while they are gathered.
         self._wholes = {p: nn.Parameter(p.data, p.requires_grad) for p in ranks.sharded}
-        Shards(self._step.workload.optimizer, self._group).arrange(list(ranks.sharded), [], self._backend)
+        Shards(self._hooks.optimizer, self._group).arrange(list(ranks.sharded), [], self._backend)
         self._held: dict[Unit, list[Tensor]] = {}
         self._arriving: dict[Unit, tuple[Tensor | None, Event]] = {}
         self._last_gather: Tensor | None = None  # each buffer outlives the start of the next collective
@@ -132,9 +133,9 @@ class StandIn:
                 tensor.register_hook(partial(self._before_backward, unit, earlier))
 
     def _before_backward(self, unit: Unit, earlier: Unit | None, _: Tensor) -> None:
-        if not self._step.own_backward:
+        if not self._hooks.progress.own_backward:
             raise PlanViolation(
-                FSDP, "loss_fn takes a gradient of its own, which FSDP2 mistakes for backward"
+                Resource.REDUCTION, "loss_fn takes a gradient of its own, which FSDP2 mistakes for backward"
             )
         if unit not in self._in_backward:
             self._in_backward.add(unit)
@@ -146,7 +147,7 @@ class StandIn:
         trained = [weight for weight in unit.weights if self._wholes[weight].grad is not None]
         if trained and unit not in self._in_backward:
             raise PlanViolation(
-                FSDP, f"backward reaches {unit.name} other than through its output as returned"
+                Resource.REDUCTION, f"backward reaches {unit.name} other than through its output as returned"
             )
         self._in_backward.discard(unit)
         if self._held.pop(unit, None) is not None:

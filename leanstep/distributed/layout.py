@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,22 +20,15 @@ from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import fake_like
 
 
-@dataclass(frozen=True)
-class SharedWorkload(Workload):
-    originals: dict[Tensor, Tensor] = field(default_factory=dict)  # the user's parameter, by FSDP2's
-
-    def parameters(self) -> list[Tensor]:
-        return list(dict.fromkeys(self.originals.get(p, p) for p in super().parameters()))
-
-
 class JobLayout:
-    def __init__(self, workload: SharedWorkload, job: ProcessGroup) -> None:
+    def __init__(self, workload: Workload, job: ProcessGroup) -> None:
         self.workload, self.job = workload, job
         self.shards = Shards(workload.optimizer, job)
         self._fsdp: FullySharded | None = None
         self._buckets: tuple[list[int], TorchBuckets] | None = None
         self._trainable: dict[Tensor, bool] = {}  # as last seen
         self._pretending = False
+        self.is_arranged = False  # for a plan, and not taken apart since
 
     def arrange(self, ranks: Replicas) -> None:
         """Every rank calls this at once."""
@@ -46,12 +38,19 @@ class JobLayout:
         if sharded is None or self._fsdp is None or _names(self._fsdp.units) != _names(sharded.units):
             self.unwrap()
             self.shards.arrange(
-                list(sharded.sharded) if sharded else [], ranks.split_state, ranks.step.backend
+                list(sharded.sharded) if sharded else [], ranks.split_state, ranks.hooks.backend
             )
             if sharded is not None:
                 self._wrap(sharded.units)
         if sharded is not None:
             sharded.gatherer = self._fsdp
+        self.is_arranged = True
+
+    def reset(self) -> None:
+        """DDP and FSDP2 may have been stopped half-way through a pass, so both are made anew."""
+        self.drop_buckets()
+        with self.unwrapped():
+            pass
 
     def buckets(self, parameters: Sequence[Tensor]) -> TorchBuckets:
         key = list(map(id, parameters))
@@ -77,6 +76,7 @@ class JobLayout:
 
     def unwrap(self) -> None:
         """The model gets the user's parameters back, each still holding only this rank's rows."""
+        self.is_arranged = False
         if self._fsdp is not None:
             self.follow_user()
             self._fsdp.remove()

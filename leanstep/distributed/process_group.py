@@ -19,6 +19,7 @@ from torch import Tensor
 from leanstep.core.errors import RankError, StateError, UsageError
 from leanstep.core.faults import PlanViolation, is_out_of_memory
 from leanstep.core.hardware import Hardware
+from leanstep.core.resources import Resource
 from leanstep.distributed.group import Group, row_span
 from leanstep.distributed.views import lend, lend_bytes, wait_for_returns
 
@@ -32,13 +33,13 @@ _RESUME = "Start the job again from the last saved state."
 
 
 @dataclass(frozen=True)
-class Fault:
+class RankFault:
     """What went wrong on one rank, in words: an exception would keep tensors alive."""
 
     rank: int
     text: str
     out_of_memory: bool = False
-    strategy: str = ""  # whose assumption broke
+    strategy: str | Resource = ""  # whose assumption broke
     state_error: str = ""  # the message, if saving or loading failed
 
     @property
@@ -67,7 +68,7 @@ class ProcessGroup(Group):
     def __init__(self, hardware: Hardware, where: torch.device) -> None:
         super().__init__(dist.get_world_size(), hardware)
         self.rank, self.where, self.timeout = dist.get_rank(), where, _timeout()
-        self.faults: list[Fault] = []  # of the latest `together`
+        self.faults: list[RankFault] = []  # of the latest `together`
         self.host_group = _host_group(dist.group.WORLD, self.timeout)
         self.device_group: Any = (
             dist.group.WORLD if where.type == "cuda" else self.host_group or dist.group.WORLD
@@ -103,7 +104,7 @@ class ProcessGroup(Group):
                 text = str(error) if strategy else f"{type(error).__name__}: {error}"
                 state_error = str(error) if isinstance(error, StateError) else ""
                 self._exchange(
-                    _FAILED, Fault(self.rank, text, is_out_of_memory(error), strategy, state_error)
+                    _FAILED, RankFault(self.rank, text, is_out_of_memory(error), strategy, state_error)
                 )
             raise
 

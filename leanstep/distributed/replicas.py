@@ -1,6 +1,7 @@
 """Every rank has the whole model, and gradients are added up in place after the last backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -10,9 +11,9 @@ from leanstep import _torch
 from leanstep.backends.backend import size_of
 from leanstep.core import tracer
 from leanstep.distributed.group import Group
-from leanstep.distributed.shards import Shards
-from leanstep.runtime.ranks import Ranks
-from leanstep.runtime.step import Step
+from leanstep.distributed.shards import Shards, own_rows_only
+from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.reducer import clip_by_norm, weighted_backward
 
 T = TypeVar("T")
 _NONE, _DENSE, _SPARSE = range(3)
@@ -26,34 +27,48 @@ class Layout(Protocol):
     def buckets(self, parameters: Sequence[Tensor]) -> Any: ...
 
 
-class Replicas(Ranks):
-    """Until a job connects it, it is simulated, or runs on its own to be verified."""
+class Replicas:
+    """A `Reducer`. Until a job connects it, it is simulated, or runs on its own to be verified."""
 
-    reduces_each_micro_batch = False
+    reduces_each_pass = False
 
-    def __init__(self, step: Step, group: Group) -> None:
-        self.step, self.group, self.count = step, group, group.count
+    def __init__(self, hooks: Hooks, group: Group, *, shares_buffers: bool) -> None:
+        self.hooks, self.group, self.count, self.shares_buffers = hooks, group, group.count, shares_buffers
         self.layout: Layout | None = None
         self.split_state: list[Tensor] = []  # parameters whose optimizer state is held by rows
-        self.shares_buffers = False
 
     def arrange(self) -> None:
         if self.layout is not None:
             self.layout.arrange(self)
         elif tracer.simulated():
-            Shards(self.step.workload.optimizer, self.group).arrange([], self.split_state, self.step.backend)
+            Shards(self.hooks.optimizer, self.group).arrange([], self.split_state, self.hooks.backend)
 
-    def around(self, forward: Callable[[], T]) -> T:
-        return forward()
+    def in_use(self, weights: set[Tensor]) -> set[Tensor]:
+        return weights
+
+    def around_pass(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def forward(self, run: Callable[[], T]) -> T:
+        return run()
+
+    def gather(self, topic: str, value: T) -> list[T]:
+        return self.group.gather(topic, value)
+
+    def share(self, *, weighted: bool) -> float:
+        return 0.0 if self.group.idle else 1.0 if weighted else 1 / self.group.working
+
+    def backward(self, loss: Tensor, weight: float, *, last: bool) -> None:
+        weighted_backward(loss, weight)
+
+    def clip(self, parameters: Sequence[Tensor], max_norm: float) -> Tensor:
+        return clip_by_norm(parameters, max_norm)
+
+    def around_update(self) -> AbstractContextManager[None]:
+        return own_rows_only(self.group, self.split_state) if self.split_state else nullcontext()
 
     def end_step(self) -> None:
         pass
-
-    def total(self, counted: float) -> float:
-        return sum(self.group.gather("the loss's count", 0.0 if self.group.idle else counted))
-
-    def all_true(self, flag: bool) -> bool:
-        return all(self.group.gather("the check for overflow", flag))
 
     def reduce(self, parameters: Sequence[Tensor], loss: Tensor) -> Tensor:
         loss = loss.clone()
@@ -72,8 +87,8 @@ class Replicas(Ranks):
                 dense.append(_in_memory_order(parameter))
             elif _SPARSE in found:  # where no rank has one it stays None, and the optimizer skips it
                 sparse.append(parameter)
-        buffers = [b.data for b in self.step.workload.model.buffers()] if self.shares_buffers else []
-        room = self.step.update.slice_bytes // 2
+        buffers = [b.data for b in self.hooks.model.buffers()] if self.shares_buffers else []
+        room = self.hooks.update.slice_bytes // 2
         sums, copies = list(_packs(dense, room)), list(_packs(buffers, room))
         largest = max((sum(map(size_of, pack)) for pack in sums + copies if len(pack) > 1), default=0)
         bucket = tracer.label(torch.empty(largest, dtype=torch.uint8, device=loss.device), "workspaces")
@@ -85,6 +100,11 @@ class Replicas(Ranks):
             own = None if parameter.grad is None else parameter.grad.cpu()  # NCCL has no sparse sum
             first, *rest = (part for part in group.gather("a sparse gradient", own) if part is not None)
             parameter.grad = sum(rest, first).to(parameter.device)
+
+
+def replicas_of(hooks: Hooks) -> Replicas:
+    assert isinstance(hooks.reducer, Replicas)
+    return hooks.reducer
 
 
 def _kind(parameter: Tensor) -> int:

@@ -16,7 +16,6 @@ from leanstep.backends.backend import Backend
 from leanstep.core import tracer
 from leanstep.core.trace import Category
 from leanstep.distributed.group import Group
-from leanstep.runtime.update import Updater
 
 HOST = torch.device("cpu")
 
@@ -77,34 +76,24 @@ class Shards:
         return whole
 
 
-class RowUpdater(Updater):
-    """Updates this rank's rows of whole weights, and then fetches the other ranks' rows."""
+@contextmanager
+def own_rows_only(group: Group, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Inside, whole weights and their gradients are this rank's rows. Then the other ranks' are fetched."""
+    wholes = {parameter: parameter.data for parameter in parameters if parameter.grad is not None}
+    try:
+        for parameter in wholes:
+            _narrow(group, parameter)
+        yield
+    finally:
+        for parameter, whole in wholes.items():
+            parameter.grad, parameter.data = None, whole
+    group.meet("gathering the updated weights")
+    for whole in wholes.values():
+        group.join_rows(whole)
 
-    def __init__(self, group: Group, parameters: Sequence[Tensor], *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._group, self._parameters = group, parameters
 
-    def finish(self) -> None:
-        updated = [p for p in self._parameters if p.grad is not None]
-        with self._narrowed(updated):
-            super().finish()
-        self._group.meet("gathering the updated weights")
-        for parameter in updated:
-            self._group.join_rows(parameter.data)
-
-    @contextmanager
-    def _narrowed(self, parameters: list[Tensor]) -> Iterator[None]:
-        wholes = [parameter.data for parameter in parameters]
-        try:
-            for parameter in parameters:
-                self._narrow(parameter)
-            yield
-        finally:
-            for parameter, whole in zip(parameters, wholes, strict=True):
-                parameter.grad, parameter.data = None, whole
-
-    def _narrow(self, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        assert gradient is not None
-        parameter.data = self._group.own_rows(parameter.data)
-        parameter.grad = self._group.own_rows(gradient)
+def _narrow(group: Group, parameter: Tensor) -> None:
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    parameter.data = group.own_rows(parameter.data)
+    parameter.grad = group.own_rows(gradient)

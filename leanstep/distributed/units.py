@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from leanstep import _torch
 from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
-from leanstep.distributed.group import Group
+from leanstep.core.resources import Resource
 from leanstep.distributed.replicas import Replicas
-from leanstep.runtime.step import Step
+from leanstep.runtime.reducer import scale_to_norm, total_norm
 
 T = TypeVar("T")
-FSDP = "fsdp"
 Home = tuple[dict[str, Tensor], str]  # a module's table of parameters, and a name in it
 
 
@@ -62,13 +61,13 @@ def install(homes: dict[Tensor, list[Home]], replacement: Callable[[Tensor], Ten
 
 
 class ShardedRanks(Replicas):
-    reduces_each_micro_batch = True  # or every rank would keep whole gradients
+    reduces_each_pass = True  # or every rank would keep whole gradients
 
     def __init__(
-        self, step: Step, group: Group, units: Sequence[Unit], stand_in: Callable[["ShardedRanks"], Gatherer]
+        self, plain: Replicas, units: Sequence[Unit], stand_in: Callable[["ShardedRanks"], Gatherer]
     ) -> None:
         """The root comes first among `units`. Parameters in none of them stay whole on every rank."""
-        super().__init__(step, group)
+        super().__init__(plain.hooks, plain.group, shares_buffers=plain.shares_buffers)
         self.units, self._stand_in = units, stand_in
         self.sharded = dict.fromkeys(weight for unit in units for weight in unit.weights)
         self.gatherer: Gatherer | None = None
@@ -85,11 +84,11 @@ class ShardedRanks(Replicas):
         root = weights.intersection(self.units[0].weights)
         return weights.difference(self.sharded) | set(map(self.gatherer.gathered, root))
 
-    def micro_batch(self, *, last: bool) -> AbstractContextManager[None]:
+    def around_pass(self) -> AbstractContextManager[None]:
         return nullcontext() if self.gatherer is None else self.gatherer.micro_batch()
 
-    def around(self, forward: Callable[[], T]) -> T:
-        return forward() if self.gatherer is None else self.gatherer.around(forward)
+    def forward(self, run: Callable[[], T]) -> T:
+        return run() if self.gatherer is None else self.gatherer.around(run)
 
     def end_step(self) -> None:
         if self.gatherer is not None:
@@ -100,7 +99,7 @@ class ShardedRanks(Replicas):
             super().backward(loss, weight, last=last)
             return
         # A micro-batch that counts for nothing must still take part in the collectives.
-        whole = [] if weight else [p for p in self.step.parameters if p not in self.sharded]
+        whole = [] if weight else [p for p in self.hooks.parameters if p not in self.sharded]
         with _gradients_kept(whole), self._rows_guarded():
             self.gatherer.backward(loss * weight, counts=bool(weight))
 
@@ -108,7 +107,8 @@ class ShardedRanks(Replicas):
     def _rows_guarded(self) -> Iterator[None]:
         def refuse(_: Tensor) -> None:
             raise PlanViolation(
-                FSDP, "the loss holds a weight by a reference of its own, and would see only this rank's rows"
+                Resource.REDUCTION,
+                "the loss holds a weight by a reference of its own, and would see only this rank's rows",
             )
 
         hooks = [parameter.register_hook(refuse) for parameter in self.sharded if parameter.requires_grad]
@@ -126,17 +126,12 @@ class ShardedRanks(Replicas):
 
         def squared(sharded: bool) -> Tensor:
             parts = [g for p, g in gradients.items() if (p in self.sharded) == sharded and g.numel()]
-            norm = torch.nn.utils.get_total_norm([g.coalesce().values() if g.is_sparse else g for g in parts])
-            return norm.to(self.step.backend.device, torch.float64).square()
+            return total_norm(parts).to(self.hooks.backend.device, torch.float64).square()
 
         rows, whole = squared(True), squared(False)
         self.group.meet("the gradients' norm")
         self.group.add_up(rows)
-        norm = (rows + whole).sqrt().float()
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for gradient in gradients.values():
-            gradient.mul_(factor)
-        return norm
+        return scale_to_norm(list(gradients.values()), (rows + whole).sqrt().float(), max_norm)
 
 
 @contextmanager

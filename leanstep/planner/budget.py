@@ -1,6 +1,6 @@
 """The limits that a plan must stay within."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from leanstep.backends.backend import Backend
 from leanstep.backends.host import usable_host_bytes
@@ -18,6 +18,12 @@ class Limits:
     @property
     def room(self) -> int:
         return max(1, self.budget - self.taken)
+
+
+def least(everyone: list[Limits]) -> Limits:
+    """The tightest of several ranks' limits."""
+    host = min((limits.host for limits in everyone if limits.host is not None), default=None)
+    return replace(min(everyone, key=lambda limits: limits.room), host=host)
 
 
 def is_auto(budget: object) -> bool:

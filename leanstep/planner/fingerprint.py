@@ -12,9 +12,9 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core import trees
 from leanstep.runtime.scaling import LossScaler
+from leanstep.runtime.snapshot import preserved
 from leanstep.runtime.step import Step
 from leanstep.runtime.update import Updater
-from leanstep.tracing.context import untouched
 
 _BUCKETS = 251  # a prime, so that no axis lines up with it and sums to zero
 _MINOR = 0.01  # a tensor is judged against its own norm, but no less than this share of the whole
@@ -89,13 +89,13 @@ def recording(step: Step, fingerprint: Fingerprint | None = None) -> None:
 
         def finish(self) -> None:
             self.release()
-            for parameter in step.parameters:
+            for parameter in step.hooks.parameters:
                 self.take(parameter)
 
-    step.make_updater = Recorder
+    step.hooks.make_updater = Recorder
     step.workload = replace(step.workload, max_grad_norm=None, on_gradients=None)
-    if step.scaler is not None:
-        step.scaler = LossScaler(scale=256.0)
+    if step.hooks.scaler is not None:
+        step.hooks.scaler = LossScaler(scale=256.0)
 
 
 def fingerprint_of(
@@ -106,7 +106,7 @@ def fingerprint_of(
     recording(step, fingerprint)
     with (
         torch.compiler.set_stance("force_eager"),
-        untouched(step.workload, step.backend.device, move=False, also=changed),
+        preserved(step.workload, step.hooks.backend.device, also=changed),
         _full_precision(),
     ):
         with nullcontext() if random else _NoDraws():

@@ -12,12 +12,13 @@ from leanstep.backends.cards import detect
 from leanstep.backends.select import backend_for
 from leanstep.core import trees
 from leanstep.core.figures import Footprint
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
-from leanstep.planner.planner import Options, Planner
+from leanstep.planner.planner import Planner
 from leanstep.runtime.optimizer_state import state_holders
-from leanstep.runtime.placement import arrange
 from leanstep.runtime.workload import Workload
-from leanstep.strategies.registry import build_step
+from leanstep.strategies.build import build_step
+from leanstep.strategies.registry import precision_of
 
 
 def held_tensors(workload: Workload, batch: Any = None) -> list[Tensor]:
@@ -42,14 +43,13 @@ def measure(
 ) -> Footprint:
     """Trains the workload under the plan. Run it in a fresh process: the allocator remembers."""
     backend = backend_for(detect(device), device)
-    precision = plan.strategies.get("mixed_precision", {}).get("dtype", "no")
-    planner = Planner(workload, backend, Options(precision, can_probe=True))
+    planner = Planner(workload, backend, Options(precision_of(plan), verify=True))
     step = build_step(workload, plan, planner.predictor.analysis, backend)
     found: list[Footprint] = []
     times = []
     try:
         with backend.capped(cap):
-            arrange(step)
+            step.hooks.arrange()
             batch = backend.place(workload.batch)
             for index in range(steps):
                 start = time.perf_counter()

@@ -6,58 +6,26 @@ from functools import cached_property
 
 from leanstep.backends.backend import Backend
 from leanstep.core.errors import TraceError, UsageError
-from leanstep.core.faults import is_out_of_memory
+from leanstep.core.faults import first_sentence, is_out_of_memory, tolerate
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Trace
 from leanstep.planner.budget import Limits
-from leanstep.planner.predictor import Outcome, Predictor, first_sentence
+from leanstep.planner.predictor import Outcome, Predictor
 from leanstep.planner.search import EFFORT, Candidates, Search
-from leanstep.reporting.report import Report
+from leanstep.planner.sharding import search_across_ranks
 from leanstep.runtime.optimizer_traits import optimizer_traits
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
-from leanstep.strategies.expandable_segments import ExpandableSegments
-from leanstep.strategies.mixed_precision import DTYPES, MixedPrecision
-from leanstep.strategies.registry import STRATEGIES, strategies_of
-from leanstep.strategies.update_in_backward import UpdateInBackward
+from leanstep.strategies.registry import STRATEGIES, claimant, claims, requested, strategies_of, without
 from leanstep.tracing.allocator import ROOMY, replay, runs_under, smallest_cap
 from leanstep.tracing.context import MeasuringContext, TracingContext
 from leanstep.tracing.fakes import is_fake
 from leanstep.tracing.footprint import safety_margin
 
-_PRECISION, _EXPANDABLE = MixedPrecision.name, ExpandableSegments.name
-_COMPILE = "compile"
+_EXPANDABLE, _COMPILE = claimant(Resource.ALLOCATOR), claimant(Resource.OPERATORS)
 _MOST_CORRECTIONS = 4
-
-
-@dataclass(frozen=True)
-class Options:
-    mixed_precision: str = "auto"
-    allow_inexact_split: bool = False
-    can_probe: bool = False
-    compile: bool = False
-    ranks: int = 1
-    train: bool = True
-    explains: bool = False  # a report will follow, so the traces that it needs are made once
-    own_micro_batch: int | None = None  # of a script that accumulates already
-
-    def __post_init__(self) -> None:
-        if self.mixed_precision not in ("auto", "no", *DTYPES):
-            raise UsageError(
-                f"mixed_precision is {self.mixed_precision!r}. Use 'auto', 'no', 'bf16' or 'fp16'."
-            )
-
-    @property
-    def base(self) -> Plan:
-        """What the user's own loop would have."""
-        asked = self.mixed_precision in DTYPES
-        return Plan({_PRECISION: {"dtype": self.mixed_precision}} if asked else {})
-
-    @property
-    def start(self) -> Plan:
-        """What the report's rows are compared with."""
-        own = {"micro_batch_size": self.own_micro_batch} if self.own_micro_batch else None
-        return self.base.using("gradient_accumulation", own)
 
 
 @dataclass(frozen=True)
@@ -74,15 +42,17 @@ class Decision:
 class Planner:
     def __init__(self, workload: Workload, backend: Backend, options: Options) -> None:
         hardware = backend.hardware
-        self.hardware, self.options = hardware, options
+        self.backend, self.hardware, self.options = backend, hardware, options
+        self.start = requested(options)  # what the report's rows are compared with
+        self.base = without(self.start, Resource.BATCH)  # what every plan has
         self.assumptions: list[str] = []
         self._effort = EFFORT
         self._offers: dict[str, list[Candidates] | Declined] = {}
         self._traits = optimizer_traits(workload.optimizer, backend.device)
-        self.predictor = self._predictor(workload, TracingContext(hardware))
+        self.predictor = Predictor(workload, TracingContext(hardware), self._traits, options)
         try:
             self.baseline: Trace | None = self.predictor.trace(
-                options.base, textbook=True, attribute=options.explains
+                self.base, textbook=True, attribute=options.explains
             )
         except Declined as declined:
             raise UsageError(
@@ -91,32 +61,20 @@ class Planner:
         except UsageError:
             raise
         except Exception as error:
+            tolerate(error, "Tracing the plain step")
             self._explain_refusal(workload, error)
             if not hardware.present or any(map(is_fake, workload.parameters())):
                 raise
             self._measure_instead(workload, backend, error)
 
-    def _predictor(self, workload: Workload, context: TracingContext) -> Predictor:
-        options = self.options
-        return Predictor(
-            workload,
-            context,
-            self._traits,
-            options.base,
-            train=options.train,
-            can_probe=options.can_probe,
-            allow_inexact_split=options.allow_inexact_split,
-            ranks=options.ranks,
-            compiles=options.compile,
-        )
-
     def _explain_refusal(self, workload: Workload, error: Exception) -> None:
         """If the step runs at the user's own precision, the one asked for is at fault."""
-        if not self.options.base.strategies or isinstance(error, TraceError):
+        if not self.base.strategies or isinstance(error, TraceError):
             return
         try:
             self.predictor.trace(Plan(), textbook=True)
-        except Exception:
+        except Exception as other:
+            tolerate(other, "Tracing the step in its own precision")
             return
         raise UsageError(
             f"The step cannot run in {self.options.mixed_precision}: {first_sentence(error)} "
@@ -127,14 +85,19 @@ class Planner:
         self.assumptions.append(
             f"The step needs data, so real steps were measured and undone: {first_sentence(cause)}"
         )
-        self.predictor = self._predictor(workload, MeasuringContext(backend))
+        self.predictor = Predictor(workload, MeasuringContext(backend), self._traits, self.options)
         try:
-            self.baseline = self.predictor.trace(self.options.base, textbook=True)
+            self.baseline = self.predictor.trace(self.base, textbook=True)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise error from None
             self.baseline = None
             self.assumptions.append("The plain loop ran out of memory, so its figures are those of the plan.")
+
+    @property
+    def is_measured(self) -> bool:
+        """The step cannot be traced without data."""
+        return self.predictor.context.source == "measured"
 
     @cached_property
     def external_bytes(self) -> int:
@@ -151,9 +114,8 @@ class Planner:
         return self._offers[name]
 
     def _offer(self, name: str) -> list[Candidates] | Declined:
-        if name == _PRECISION and self.options.mixed_precision != "auto":
-            asked = self.options.base.strategies.get(name)
-            return [[asked]] if asked else Declined("mixed_precision is 'no'.")
+        if Resource.RANKS in STRATEGIES[name].claims and self.options.ranks > 1 and self.is_measured:
+            return Declined("Its memory can be predicted only for a step that runs without data.")
         try:
             candidates = STRATEGIES[name].candidates(self.predictor.analysis)
         except Declined as declined:
@@ -165,15 +127,22 @@ class Planner:
         return [[strategy.settings() for strategy in family] for family in candidates]
 
     def decide(self, limits: Limits, barred: Mapping[str, str], floor: Plan | None = None) -> Decision:
-        """`floor` holds the placements that other batch shapes have made already."""
-        base = Plan({**self.options.base.strategies, **(floor or Plan()).strategies})
+        """Find the fastest plan that fits, or else the smallest.
+
+        `floor` holds the placements that other batch shapes have made already.
+        """
+        base = Plan({**self.base.strategies, **(floor or Plan()).strategies})
         base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
         declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
         if self.options.compile or self.options.ranks > 1:  # weighing ranks takes hooks, even with room
             base = self._compiled(base)
         withheld, self._effort = 0, EFFORT
         for _ in range(_MOST_CORRECTIONS):
-            plan = self._search(base, replace(limits, taken=limits.taken + withheld), declined)
+            tighter = replace(limits, taken=limits.taken + withheld)
+            if self.options.ranks > 1:
+                plan = search_across_ranks(self, base, tighter, declined)
+            else:
+                plan = self.search(base, tighter, declined)
             decision = self.judge(plan.using(_EXPANDABLE, {} if expands else None), limits, declined)
             searched = self.predictor.outcome(plan)
             if decision.fits or not self.fits(searched, limits.room - withheld):
@@ -184,7 +153,7 @@ class Planner:
             self._effort = 0
         return decision
 
-    def _search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
+    def search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
         def search(names: list[str]) -> tuple[Plan, bool]:
             candidates: dict[str, list[Candidates]] = {}
             for name in names:
@@ -208,7 +177,7 @@ class Planner:
             plan = engine.run()
             for name in names:
                 is_barred = name in declined and declined[name] is not self._offers.get(name)
-                if STRATEGIES[name].role == "dial" and name not in base and not is_barred:
+                if STRATEGIES[name].role == "graded" and name not in base and not is_barred:
                     plan = engine.run_with_fallbacks(plan, name)
             return plan, engine.fits(plan)
 
@@ -217,8 +186,8 @@ class Planner:
             searched = [name for name in searched if STRATEGIES[name].helps_evaluation]
         if not self.hardware.is_cuda and self.fits(self.predictor.outcome(base), limits.room):
             return base
-        # The free strategies need little of the analysis, and are often enough.
-        plan, fits = search([name for name in searched if STRATEGIES[name].role == "free"])
+        # The zero-cost strategies need little of the analysis, and are often enough.
+        plan, fits = search([name for name in searched if STRATEGIES[name].role == "zero_cost"])
         if fits:
             return plan
         # Under hooks a model that the user compiled runs eagerly, so its blocks are compiled instead.
@@ -226,7 +195,7 @@ class Planner:
         return search(searched)[0]
 
     def _compiled(self, plan: Plan) -> Plan:
-        possible = _COMPILE in STRATEGIES and not isinstance(self.offer(_COMPILE), Declined)
+        possible = not isinstance(self.offer(_COMPILE), Declined)
         return plan.using(_COMPILE, {}) if possible else plan
 
     @cached_property
@@ -246,9 +215,6 @@ class Planner:
         cap = smallest_cap(trace, self.hardware, expandable=expandable and self._can_expand)
         return cap + safety_margin(trace, self.hardware, int(1.04 * cap))
 
-    def annotate(self, report: Report, decision: Decision) -> None:
-        """A subclass's last word on the report."""
-
     def judge(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined] | None = None) -> Decision:
         """Trace two whole steps under the plan, and add expandable segments if they are needed."""
         strategies_of(plan)
@@ -257,7 +223,7 @@ class Planner:
         if self._can_expand and _EXPANDABLE not in plan:
             # Under a cap the allocator would get by through releasing its cache, at a cost on every step.
             # And fixed segments fragment by what the process did before: no risk for a step with no retry.
-            free_run, most = replay(trace), cap * (ROOMY if UpdateInBackward.name in plan else 1)
+            free_run, most = replay(trace), cap * (ROOMY if claims(plan, Resource.UPDATE_ORDER) else 1)
             if free_run is None or free_run.peak_reserved > most:
                 plan = plan.using(_EXPANDABLE, {})
         fits = runs_under(trace, self.hardware, cap, expandable=_EXPANDABLE in plan)

@@ -9,21 +9,18 @@ from torch import Tensor
 
 from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
-from leanstep.analysis.world import DryRun
 from leanstep.core.errors import TraceTooLongError
-from leanstep.core.faults import PlanViolation, is_out_of_memory
+from leanstep.core.faults import PlanViolation, is_internal, is_out_of_memory, tolerate
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.core.trace import Allocation, Operator, Release, Trace
 from leanstep.planner.fingerprint import recording
 from leanstep.runtime.attempt import Attempts
 from leanstep.runtime.optimizer_state import members
 from leanstep.runtime.optimizer_traits import OptimizerTraits, State
-from leanstep.runtime.placement import arrange
-from leanstep.runtime.step import Step
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
-from leanstep.strategies.mixed_precision import MixedPrecision
-from leanstep.strategies.registry import build_step
+from leanstep.strategies.build import build_step
 from leanstep.tracing.context import TracingContext
 from leanstep.tracing.footprint import peak_bytes
 from leanstep.tracing.timing import step_seconds
@@ -45,33 +42,17 @@ class Outcome:
 
 class Predictor:
     def __init__(
-        self,
-        workload: Workload,
-        context: TracingContext,
-        traits: OptimizerTraits,
-        base: Plan,
-        *,
-        train: bool = True,
-        **analysis: Any,
+        self, workload: Workload, context: TracingContext, traits: OptimizerTraits, options: Options
     ) -> None:
-        self.context, self.hardware, self.train = context, context.hardware, train
-        self.analysis = Analysis(workload, context.hardware, self._dry_run, traits, **analysis)
+        self.context, self.hardware, self.train = context, context.hardware, options.train
+        self.analysis = Analysis(workload, context, traits, options)
         self.operators = 0  # traced so far: the measure of the search's effort
         self.outcomes: dict[Plan, Outcome] = {}
-        self._base = base
         self._state: dict[Tensor, State] | None = None
 
     @property
     def workload(self) -> Workload:
         return self.analysis.workload
-
-    @contextmanager
-    def _dry_run(self, batch: Any) -> Iterator[DryRun]:
-        step = Step(self.workload, self.context.backend, self.analysis.traits)
-        if MixedPrecision.name in self._base:
-            MixedPrecision.from_settings(self._base.strategies[MixedPrecision.name]).cast(step)
-        with self.context.traced(replace(self.workload, batch=batch)) as traced:
-            yield DryRun(step, traced.batch)
 
     def trace(
         self,
@@ -106,7 +87,7 @@ class Predictor:
             self.context.traced(workload, attribute=attribute) as traced,
             _torch.step_hooks_suspended(members(workload.optimizer)),
         ):
-            arrange(step)
+            step.hooks.arrange()
             run = step.run if effects is None else Attempts(step, effects).run
             for _ in range(steps):
                 if self.train or not updates:
@@ -137,16 +118,13 @@ class Predictor:
         except Exception as error:
             if is_out_of_memory(error):
                 return Outcome(error="It ran out of memory when measured.", ran_out=True)
-            return Outcome(error=f"The step fails with it: {first_sentence(error)}")
+            cause = tolerate(error, "Tracing a candidate plan")
+            lead = "It could not be tried, because of" if is_internal(error) else "The step fails with it:"
+            return Outcome(error=f"{lead} {cause}")
 
     def read(self, trace: Trace) -> Outcome:
         peak = peak_bytes(trace, self.hardware, optional=False)
         return Outcome(peak, step_seconds(trace, self.hardware), _host_peak(trace), trace)
-
-
-def first_sentence(error: BaseException) -> str:
-    text = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
-    return f"{text[:200] or type(error).__name__}."
 
 
 @contextmanager

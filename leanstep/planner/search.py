@@ -84,26 +84,26 @@ class Search:
 
     def run(self) -> Plan:
         """The fastest plan that fits, or else the smallest."""
-        plan = self._speed_up(self._base, "free")
-        for name in self._named("free"):
+        plan = self._speed_up(self._base, "zero_cost")
+        for name in self._named("zero_cost"):
             if not self.fits(plan) and self.fits(trial := plan.using(name, self._candidates[name][0][0])):
                 plan = trial
         if self.fits(plan):
             return plan
-        fast = self._speed_up(plan, "switch")
+        fast = self._speed_up(plan, "boolean")
         if self.fits(fast):
             return fast
         start = self._lower(fast, self._first_steps(fast))
         best = self._tune(start)
-        for name in self._named("switch"):  # one that looked no faster may spare all the dials
+        for name in self._named("boolean"):  # one that looked no faster may spare all the dials
             if name not in start and self.fits(trial := start.using(name, self._candidates[name][0][0])):
                 best = self._better(best, trial)
-        for name in self._named("pivot"):
+        for name in self._named("outer"):
             best = self._turn_pivot(name, start, best)
         if not self.fits(best):
             return self._trimmed(best)
         # A switch that costs time would be hidden by whichever dial waits longest, and so favour it.
-        for name in self._named("switch"):
+        for name in self._named("boolean"):
             if name in best and name not in fast:
                 best = self._milder(best, best.using(name, None))
         return self._simplified(self._refine(best, fast), fast)
@@ -150,7 +150,7 @@ class Search:
         analysis = self._predictor.analysis
         return [
             (name, 0)
-            for name in self._named("free", "switch")
+            for name in self._named("zero_cost", "boolean")
             if name not in plan
             and STRATEGIES[name].from_settings(self._candidates[name][0][0]).numerics(analysis)
             != "lower_precision"
@@ -200,10 +200,10 @@ class Search:
         return self._relax(plan) if self.fits(plan) else plan
 
     def _escalate(self, plan: Plan) -> Plan:
-        steps = [(name, -1) for name in self._named("dial")]
-        steps += [(name, 0) for name in self._named("switch") if name not in plan]
-        plan = self._lower(plan, steps + [(name, -1) for name in self._named("switch", "free")])
-        for name in self._named("switch"):
+        steps = [(name, -1) for name in self._named("graded")]
+        steps += [(name, 0) for name in self._named("boolean") if name not in plan]
+        plan = self._lower(plan, steps + [(name, -1) for name in self._named("boolean", "zero_cost")])
+        for name in self._named("boolean"):
             if not self.fits(plan) and name in plan and self._peak(plan) < 2 * self._limit:
                 plan = self._better(plan, plan.using(name, None))  # it may have come to raise the peak
         return plan
@@ -229,7 +229,7 @@ class Search:
         return plan if low < 0 else plan.using(name, family[low])
 
     def _relax(self, plan: Plan, first: str = "") -> Plan:
-        dearest_first = self._named("dial")[::-1]
+        dearest_first = self._named("graded")[::-1]
         for name in sorted(dearest_first, key=lambda name: name != first):
             if name in plan:
                 family = next(family for family in self._candidates[name] if plan.strategies[name] in family)
@@ -238,7 +238,7 @@ class Search:
 
     def _simplified(self, plan: Plan, fast: Plan) -> Plan:
         """Without the switches that it has come to do as well without. Those in `fast` gained time."""
-        for name in self._named("switch", "free"):
+        for name in self._named("boolean", "zero_cost"):
             if name in plan and name not in self._base:
                 plan = self._milder(plan, plan.using(name, self._candidates[name][0][0]))
             if name in plan and name not in self._base and not (name in fast and self._is_spent()):
@@ -285,7 +285,7 @@ class Search:
         def is_open() -> bool:
             return not self._is_spent() and self.cost(fast) < _WORTH_TRYING * self.cost(best)
 
-        dials = self._named("dial")
+        dials = self._named("graded")
         for raised in dials:
             lowered = next((name for name in dials if name in best and name != raised), "")
             family = self._candidates[raised][0]
@@ -310,7 +310,7 @@ class Search:
     def _trimmed(self, smallest: Plan) -> Plan:
         """The smallest plan, without what hardly lowers its peak."""
         peak = self._peak(smallest)
-        for name in reversed(self._named("free", "switch", "pivot", "dial")):
+        for name in reversed(self._named("zero_cost", "boolean", "outer", "graded")):
             trial = smallest.using(name, self._base.strategies.get(name))
             if trial != smallest and self._peak(trial) <= peak * 1.002:
                 smallest = trial

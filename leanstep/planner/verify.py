@@ -10,41 +10,31 @@ from torch import Tensor
 from leanstep.analysis.splits import guess_axes
 from leanstep.backends.backend import Backend
 from leanstep.core import trees
-from leanstep.core.faults import PlanViolation, is_out_of_memory
+from leanstep.core.faults import Failure, PlanViolation, is_out_of_memory, tolerate
 from leanstep.core.figures import Verification
 from leanstep.core.plans import Plan
 from leanstep.core.reasons import Code
+from leanstep.core.resources import Resource
 from leanstep.planner.fingerprint import Fingerprint, fingerprint_of
 from leanstep.planner.planner import Decision, Planner
-from leanstep.planner.predictor import first_sentence
-from leanstep.runtime.placement import arrange
 from leanstep.runtime.splitting import Split
-from leanstep.strategies.accumulation import GradientAccumulation, usable_split
-from leanstep.strategies.mixed_precision import MixedPrecision
-from leanstep.strategies.registry import STRATEGIES, build_step
+from leanstep.strategies.accumulation import usable_split
+from leanstep.strategies.base import Strategy
+from leanstep.strategies.build import build_step
+from leanstep.strategies.registry import STRATEGIES, claimant, claims, strategies_of, without
 
-_SPLIT, _PRECISION = GradientAccumulation.name, MixedPrecision.name
+_SPLIT, _PRECISION = claimant(Resource.BATCH), claimant(Resource.PRECISION)
 _SHORT_AXIS = 128
 _QUICK_SECONDS = 2.0
-# Relative differences. Reordered sums give about 1e-6; the subtlest wrong cut known gives 3e-4.
+# Relative differences. Reordered sums give about 1e-6; the subtlest wrong split known gives 3e-4.
 _STRICT, _WITH_TRACE, _LOW_PRECISION = 1e-4, 1e-3, 5e-2
 
 
-@dataclass(frozen=True)
-class Fault:
-    """A strategy that changed the result. If `blocks` is given, only those are to blame."""
-
-    strategy: str
-    reason: str
-    blocks: tuple[str, ...] = ()
-    code: Code = Code.OTHER
-
-
-def verify(planner: Planner, decision: Decision, batch: Any, backend: Backend) -> Verification | Fault:
-    if "compile" in decision.plan:
-        result = verify(planner, replace(decision, plan=decision.plan.using("compile", None)), batch, backend)
+def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | Failure:
+    if claims(decision.plan, Resource.OPERATORS):
+        result = verify(planner, replace(decision, plan=without(decision.plan, Resource.OPERATORS)), batch)
         note = " The compiled code itself was not compared."
-        return result if isinstance(result, Fault) else replace(result, detail=result.detail + note)
+        return result if isinstance(result, Failure) else replace(result, detail=result.detail + note)
     plan = decision.plan
     if not any(STRATEGIES[name].touches_gradients for name in plan.strategies):
         if all(STRATEGIES[name].role == "fixed" for name in plan.strategies):
@@ -53,7 +43,7 @@ def verify(planner: Planner, decision: Decision, batch: Any, backend: Backend) -
         return Verification("verified", detail, planner.predictor.analysis.traits.difference)
     obstacle = "no sample of the batch fits the budget in a plain step"
     try:
-        for check in _checks(planner, decision, batch, backend):
+        for check in _checks(planner, decision, batch, planner.backend):
             try:
                 if (found := check.run()) is not None:
                     return found
@@ -69,7 +59,7 @@ def verify(planner: Planner, decision: Decision, batch: Any, backend: Backend) -
             parameter.grad = None
     split = usable_split(planner.predictor.analysis) if _SPLIT in plan else None
     if split is not None and split.doubt and not split.inexact:
-        return Fault(_SPLIT, f"Nothing shows that a split is exact: {split.doubt}, and {obstacle}.")
+        return Failure(_SPLIT, f"Nothing shows that a split is exact: {split.doubt}, and {obstacle}.")
     return Verification("unverified", f"{obstacle[0].upper()}{obstacle[1:]}.")
 
 
@@ -148,7 +138,7 @@ class _Check:
     backend: Backend
     reference_backend: Backend
 
-    def run(self) -> Verification | Fault | None:
+    def run(self) -> Verification | Failure | None:
         """None if the sample proves nothing."""
         exact = self.plan.using(_PRECISION, None) if self._runs_without_autocast() else self.plan
         plain = self.plain.using(_PRECISION, exact.strategies.get(_PRECISION))
@@ -183,7 +173,7 @@ class _Check:
                     raise _ReferenceFailed("rounding here is too coarse for the probe")
                 if not difference <= (_STRICT if split.doubt else tolerance):
                     text = f"Splitting the batch would change the result: on {self.words}, {what}."
-                    return Fault(_SPLIT, text, code=Code.SPLIT_DIFFERS)
+                    return Failure(_SPLIT, text, code=Code.SPLIT_DIFFERS)
                 differences.append(difference)
             if exact != self.plan:
                 lowered = self._precision_difference(reference)
@@ -194,21 +184,22 @@ class _Check:
     def _precision_difference(self, reference: Fingerprint) -> float | None:
         try:
             difference = self._compare(reference, self.plan, random=False)[0]
-        except Exception:  # out of memory, which must not cost the comparisons that were made
-            return None
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None  # which must not cost the comparisons that were made
         return difference if difference < float("inf") else None
 
     def _runs_without_autocast(self) -> bool:
         predictor = self.planner.predictor
-        return _PRECISION not in self.planner.options.base or not predictor.outcome(Plan()).error
+        return _PRECISION not in self.planner.base or not predictor.outcome(Plan()).error
 
     def _fingerprint(self, plan: Plan, backend: Backend, random: bool, passes: int) -> Fingerprint:
         analysis = self.planner.predictor.analysis
-        if _SPLIT in plan:
-            plan = plan.using(_SPLIT, self._micro_batches(plan))
+        plan = Plan({s.name: s.for_sample(self.sample, analysis).settings() for s in strategies_of(plan)})
         step = build_step(analysis.workload, plan, analysis, backend)
-        step.expandable_segments = "expandable_segments" in self.plan
-        arrange(step)
+        step.hooks.placement.expandable_segments = claims(self.plan, Resource.ALLOCATOR)
+        step.hooks.arrange()
         return fingerprint_of(
             step,
             self.sample,
@@ -217,23 +208,13 @@ class _Check:
             changed=analysis.step_effects.tensors,
         )
 
-    def _micro_batches(self, plan: Plan) -> dict[str, int]:
-        """Unequal micro-batches, no larger than the plan's."""
-        split, largest = (
-            usable_split(self.planner.predictor.analysis),
-            plan.strategies[_SPLIT].get("micro_batch_size"),
-        )
-        if split.splitter is not None or largest is None:
-            return {"pieces": 2}
-        return {"micro_batch_size": min(largest, (split.rows(self.sample) + 1) // 2)}
-
     def _reference(self, plain: Plan, *, random: bool, passes: int = 1) -> Fingerprint:
         if self.reference_backend is not self.backend:
             plain = Plan({name: s for name, s in plain.strategies.items() if name == _PRECISION})
         try:
             return self._fingerprint(plain, self.reference_backend, random, passes)
         except Exception as error:
-            message = f"the plain step failed on {self.words}: {first_sentence(error).rstrip('.')}"
+            message = f"the plain step failed on {self.words}: {tolerate(error, 'The plain step')[:-1]}"
         raise _ReferenceFailed(message)
 
     def _compare(
@@ -246,25 +227,23 @@ class _Check:
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            return float("inf"), f"the step fails ({first_sentence(error).rstrip('.')})"
+            return float("inf"), f"the step fails ({tolerate(error, 'Verification')[:-1]})"
 
     def _blame(
         self, reference: Fingerprint, plan: Plan, plain: Plan, tolerance: float, what: str, *, random: bool
-    ) -> Fault:
+    ) -> Failure:
         def fails(name: str, settings: dict[str, Any]) -> bool:
             difference, _ = self._compare(reference, plain.using(name, settings), random=random, passes=2)
             return not difference <= tolerance
 
-        def guilty_blocks(strategy: Any) -> list[str]:
+        def guilty_blocks(strategy: Strategy) -> list[str]:
             halves = [half for half in strategy.halves() if fails(strategy.name, half.settings())]
-            return [b for half in halves for b in guilty_blocks(half)] or list(
-                getattr(strategy, "blocks", None) or ()
-            )
+            return [b for half in halves for b in guilty_blocks(half)] or strategy.suspects()
 
         suspects = [name for name in STRATEGIES if name in plan and name not in plain]
         name = suspects[-1]
         if len(suspects) > 1:
             name = next((name for name in suspects if fails(name, plan.strategies[name])), name)
         strategy = STRATEGIES[name].from_settings(plan.strategies[name])
-        blocks = guilty_blocks(strategy) if name != "activation_offload" else []
-        return Fault(name, f"It changed the result: on {self.words}, {what}.", tuple(blocks))
+        blocks = guilty_blocks(strategy)
+        return Failure(name, f"It changed the result: on {self.words}, {what}.", tuple(blocks))

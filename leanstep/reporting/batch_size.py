@@ -10,17 +10,23 @@ from leanstep.analysis.splits import guess_axes
 from leanstep.core import trees
 from leanstep.core.figures import BatchScaling
 from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.predictor import Outcome
 from leanstep.runtime.splitting import Axes, Split
-from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.base import Declined
+from leanstep.strategies.registry import STRATEGIES, claimant, without
 from leanstep.tracing.context import resized
 
 _LARGEST_FACTOR = 4096  # times the batch; beyond it no limit is reported
 _MOST_TRACES = 4
-_FOR_ACTIVATIONS = ("mixed_precision", "sliced_loss", "sparse_products", "activation_checkpointing")
-_SPLIT = GradientAccumulation.name
+_FOR_ACTIVATIONS = [
+    name
+    for name, kind in STRATEGIES.items()
+    if (kind.lowers & {"activations", "logits", "pairs"} or Resource.PRECISION in kind.claims)
+    and not (kind.uses_host or Resource.BATCH in kind.claims)
+]
+_SPLIT = claimant(Resource.BATCH)
 
 
 def batch_scaling(planner: Planner, decision: Decision) -> BatchScaling | None:
@@ -37,7 +43,7 @@ def batch_scaling(planner: Planner, decision: Decision) -> BatchScaling | None:
     if not axes:
         return None
     split = Split(axes)
-    rows, base = split.rows(analysis.workload.batch), planner.options.base
+    rows, base = split.rows(analysis.workload.batch), planner.base
 
     def sized(plan: Plan) -> Callable[[int], Outcome]:
         def outcome(size: int) -> Outcome:
@@ -81,7 +87,7 @@ def _with_rows(batch: Any, axes: Axes, size: int) -> Any:
 
 def _strongest(planner: Planner, decision: Decision) -> Plan:
     """The chosen plan, with everything that lowers what grows with the batch."""
-    plan = strongest = decision.plan.using("expandable_segments", None)
+    plan = strongest = without(decision.plan, Resource.ALLOCATOR)
     for name in _FOR_ACTIVATIONS if decision.fits else ():
         offer = decision.declined.get(name) or planner.offer(name)
         if not isinstance(offer, Declined):

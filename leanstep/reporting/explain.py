@@ -5,6 +5,7 @@ from dataclasses import replace
 from leanstep.core.figures import Candidate, Footprint, Source, StrategyRow
 from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Trace
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Decision, Planner
@@ -12,15 +13,13 @@ from leanstep.planner.predictor import Outcome
 from leanstep.reporting.findings import find
 from leanstep.reporting.report import Report
 from leanstep.strategies.base import Declined, counted
-from leanstep.strategies.expandable_segments import ExpandableSegments
-from leanstep.strategies.registry import STRATEGIES
-from leanstep.strategies.set_to_none import SetToNone
+from leanstep.strategies.registry import STRATEGIES, claimant
 from leanstep.tracing.allocator import runs_under, smallest_cap
 from leanstep.tracing.footprint import footprint, largest_tensors, peak_bytes, safety_margin
 from leanstep.tracing.timing import remapping_seconds, step_seconds
 from leanstep.units import format_size
 
-_EXPANDABLE = ExpandableSegments.name
+_EXPANDABLE = claimant(Resource.ALLOCATOR)
 
 
 def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> tuple[Report, Trace]:
@@ -34,7 +33,7 @@ def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None)
     source, chosen, textbook = predictor.context.source, decision.trace, planner.baseline
     if not planner.options.explains or source == "measured":
         chosen = predictor.trace(plan, attribute=True)
-        textbook = textbook and predictor.trace(planner.options.base, attribute=True, textbook=True)
+        textbook = textbook and predictor.trace(planner.base, attribute=True, textbook=True)
     baseline = own_loop or textbook or chosen
     cap = limits.room if decision.fits else None
     report = _report(baseline, hardware, limits, source)
@@ -121,18 +120,18 @@ def summary(plan: Plan) -> str:
 def alone(planner: Planner, name: str, decision_plan: Plan) -> Plan | Declined:
     """The strategy by itself: as the plan has it, or else at a setting that shows what it can do."""
     if name in decision_plan:
-        return planner.options.start.using(name, decision_plan.strategies[name])
+        return planner.start.using(name, decision_plan.strategies[name])
     offer = planner.offer(name)
     if isinstance(offer, Declined):
         return offer
-    level = {"dial": -1, "pivot": min(2, len(offer[0]) - 1)}.get(STRATEGIES[name].role, 0)
-    return planner.options.start.using(name, offer[0][level])
+    level = {"graded": -1, "outer": min(2, len(offer[0]) - 1)}.get(STRATEGIES[name].role, 0)
+    return planner.start.using(name, offer[0][level])
 
 
 class _Rows:
     def __init__(self, planner: Planner, decision: Decision, report: Report) -> None:
         self.planner, self.decision, self.report = planner, decision, report
-        self.predictor, self.base = planner.predictor, planner.options.start
+        self.predictor, self.base = planner.predictor, planner.start
         self.source = self.predictor.context.source
 
     def all(self) -> list[StrategyRow]:
@@ -140,8 +139,8 @@ class _Rows:
         plan = self.decision.plan.using(_EXPANDABLE, None)
         before = self._figures_of(self.report.baseline)
         for name in STRATEGIES:
-            if name == SetToNone.name and name not in plan:
-                rows[name] = self._default(name, self.base.using(name, {"enabled": False}))
+            if name not in plan and (off := STRATEGIES[name].opposite()):
+                rows[name] = self._default(name, self.base.using(name, off.settings()))
             elif name in self.base and name not in plan:
                 so_far = so_far.using(name, None)
                 after = self._figures_of(self.report.chosen) if so_far == plan else self._figures(so_far)
@@ -215,7 +214,7 @@ class _Rows:
         elif not self.decision.fits:
             reason = "It does not lower the smallest peak."
         elif all(
-            STRATEGIES[used].role in ("free", "fixed") or used in self.base
+            STRATEGIES[used].role in ("zero_cost", "fixed") or used in self.base
             for used in self.decision.plan.strategies
         ):
             reason = "The step fits without it."

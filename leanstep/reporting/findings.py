@@ -11,6 +11,8 @@ from leanstep.core.plans import Plan
 from leanstep.core.trace import Allocation, Release, Trace
 from leanstep.reporting.report import Report
 from leanstep.runtime.workload import Workload
+from leanstep.strategies.base import Saving
+from leanstep.strategies.registry import STRATEGIES
 from leanstep.units import MIB, format_size
 
 # Shares of the peak, from which something is worth a paragraph.
@@ -37,15 +39,14 @@ class _Evidence:
     def lasting(self, category: str) -> int:
         return _total(a for a in self.at_end if a.category == category)
 
-    def handled_by(self, *strategies: str) -> str:
-        """A sentence that names those of the strategies that the plan uses, or nothing."""
-        used = [r.name for r in self.report.strategies if r.name in strategies and r.status == "chosen"]
+    def handled_by(self, saving: Saving) -> str:
+        """A sentence that names the plan's strategies that lower this, or nothing."""
+        used = self.lowering(saving, "chosen")
         return f"The plan uses {' and '.join(used)} for this. " if used else ""
 
-    def is_open(self, strategy: str) -> bool:
-        return any(
-            r.name == strategy and r.status in ("chosen", "not_needed") for r in self.report.strategies
-        )
+    def lowering(self, saving: Saving, status: str) -> list[str]:
+        rows = self.report.strategies
+        return [row.name for row in rows if row.status == status and saving in STRATEGIES[row.name].lowers]
 
 
 def find(report: Report, baseline: Trace, workload: Workload | None) -> list[Finding]:
@@ -189,16 +190,16 @@ def _large_tensor_remedy(evidence: _Evidence, largest: Allocation, copies: list[
             "Store it in a narrower or a sparse type, or keep it on the host and move over the part in use."
         )
     if any("log_softmax" in a.op or "nll_loss" in a.op for a in copies):
-        return evidence.handled_by("sliced_loss", "gradient_accumulation") + (
+        return evidence.handled_by("logits") + (
             "The logits need not exist all at once: the last layer and the loss can run on a slice of "
             "positions at a time, or only on those that have a label."
         )
     if len(largest.shape) >= 2 and largest.shape[-1] == largest.shape[-2] and "mm" in largest.op:
-        return evidence.handled_by("sparse_products") + (
+        return evidence.handled_by("pairs") + (
             "It holds a product for every pair of rows. If only some pairs are used, compute only those, "
             "as in (a[i] * b[j]).sum(-1); if all are, go a block of rows at a time."
         )
-    return evidence.handled_by("sparse_products", "gradient_accumulation") + (
+    return evidence.handled_by("pairs") + (
         "Recomputing or offloading cannot shrink a single tensor. Make it in slices, or from a smaller input."
     )
 
@@ -216,7 +217,7 @@ def _large_weight(evidence: _Evidence) -> Finding | None:
     if largest.bytes < 0.5 * total or with_state < _DOMINANT * evidence.peak:
         return None
     name, is_table = _name_of(largest, evidence.workload)
-    remedy = evidence.handled_by("optimizer_offload") + (
+    remedy = evidence.handled_by("optimizer_state") + (
         "Only a smaller table shrinks the weights: fewer rows (a subword vocabulary, hashing) or a narrower "
         "one. Freezing it drops its gradient and optimizer state."
         if is_table
@@ -297,15 +298,16 @@ def _optimizer_state(evidence: _Evidence) -> Finding | None:
         f"weights. While gradients are held too it is {_multiple(1 + (state + gradients) / weights)[1]}: "
         f"{format_size(weights + state + gradients)}. "
         "A first step that runs does not show that the second will.",
-        (evidence.handled_by("optimizer_offload", "sharded_optimizer", "fsdp") or _offload_hint(evidence))
+        (evidence.handled_by("optimizer_state") or _offload_hint(evidence))
         + "An optimizer with less state (8-bit Adam, Adafactor) needs less, but changes the training.",
     )
 
 
 def _offload_hint(evidence: _Evidence) -> str:
-    return (
-        "optimizer_offload can keep the state on the host. " if evidence.is_open("optimizer_offload") else ""
-    )
+    names = [
+        name for name in evidence.lowering("optimizer_state", "not_needed") if STRATEGIES[name].uses_host
+    ]
+    return f"{names[0]} can keep the state on the host. " if names else ""
 
 
 def _update_temporary(evidence: _Evidence) -> Finding | None:
@@ -317,7 +319,7 @@ def _update_temporary(evidence: _Evidence) -> Finding | None:
         "The peak is in the optimizer's update",
         f"Its foreach kernels work on all parameters at once, and hold {format_size(size)} of temporaries, "
         f"{evidence.share(size)} of the peak.",
-        evidence.handled_by("lean_update") + "fused=True computes the same update without them.",
+        evidence.handled_by("update") + "fused=True computes the same update without them.",
     )
 
 
@@ -335,7 +337,7 @@ def _fragmentation(evidence: _Evidence) -> Finding | None:
         f"The tensors take {format_size(evidence.peak)}, which is inside the budget, but torch reserves "
         f"{format_size(reserved)} to hold them. "
         f"The other {format_size(gap)} is free blocks in the wrong sizes.",
-        evidence.handled_by("expandable_segments")
+        evidence.handled_by("fragmentation")
         + "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets the allocator join free blocks.",
     )
 
@@ -352,6 +354,6 @@ def _saved_activations(evidence: _Evidence) -> Finding | None:
         f"{len(saved)} tensors hold {format_size(size)}, "
         f"against {format_size(evidence.lasting('parameters'))} "
         "of weights. They follow the size of the input and the depth, and not the number of parameters.",
-        evidence.handled_by("activation_checkpointing", "gradient_accumulation", "activation_offload")
+        evidence.handled_by("activations")
         or "Recomputing blocks or splitting the batch shrinks them, where that leaves the result as it is.",
     )

@@ -91,8 +91,8 @@ def host_bytes(footprint: Footprint) -> int | None:
 
 
 def is_used(row: StrategyRow) -> bool:
-    """Added by the plan. Expandable segments are outside the total only because they free no tensor."""
-    return row.status == "chosen" and (row.in_total or row.name == "expandable_segments")
+    """Added by the plan. A row of reserved bytes is outside the total only because it frees no tensor."""
+    return row.status == "chosen" and (row.in_total or row.counts_reserved)
 
 
 def changes_something(report: Report) -> bool:

@@ -21,22 +21,22 @@ class Attempts:
     def _scope(self) -> SnapshotScope:
         """Made late, once the model has been placed."""
         modules, _ = self.step.workload.reachable()
-        return SnapshotScope(modules, self._effects, self.step.backend.device)
+        return SnapshotScope(modules, self._effects, self.step.hooks.backend.device)
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
         scope, step = self._scope, self.step
         snapshot = Snapshot(scope, only=True)
         if self._effects.inputs:
-            batch = trees.map_tensors(Tensor.clone, step.backend.place(batch))
-        step.updater = None
+            batch = trees.map_tensors(Tensor.clone, step.hooks.backend.place(batch))
+        step.hooks.progress.updater = None
         try:
             return step.run(batch) if train else step.evaluate(batch)
         except BaseException as error:
-            if step.updater is None or not step.updater.started:
+            if not step.hooks.progress.has_updated:
                 snapshot.restore()
             elif is_out_of_memory(error) or isinstance(error, PlanViolation):
                 raise UpdateInterruptedError(
-                    "The step failed after update_in_backward had changed some weights, so it cannot be "
+                    "The step failed after some weights had been updated during backward, so it cannot be "
                     f"retried ({str(error).partition('. ')[0]}). Resume from the last saved state, with a "
                     "lower budget or with the device to yourself."
                 ) from None

@@ -5,6 +5,7 @@ The compiler would trace wrappers and modes as if they were the model, and a los
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -38,3 +39,12 @@ class Eager:
                 self._stance.__enter__()
 
         return run
+
+    def compiled(self, function: Forward) -> Forward:
+        """One of leanstep's own kernels, compiled once for the process."""
+        return self.exempt(_compiled(function))
+
+
+@cache
+def _compiled(function: Forward) -> Forward:
+    return torch.compile(function)

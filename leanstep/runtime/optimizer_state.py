@@ -6,13 +6,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from leanstep import _torch
+from leanstep.runtime.optimizer_set import parts_of
+
 _STANDARD = ("state", "param_groups", "defaults")
 _CONTAINERS = (dict, list, tuple, set)
 
 
 def members(optimizer: Optimizer) -> list[Optimizer]:
-    """The optimizer, then those that it wraps, as Lookahead does."""
-    found = [optimizer]
+    """The user's optimizers, then those that they wrap, as Lookahead does."""
+    found = list(parts_of(optimizer))
     for member in found:
         for value in _own_attributes(member):
             items = value.values() if isinstance(value, dict) else value
@@ -20,6 +23,10 @@ def members(optimizer: Optimizer) -> list[Optimizer]:
                 if isinstance(item, Optimizer) and item not in found:
                     found.append(item)
     return found
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    return any(map(_torch.has_step_hooks, parts_of(optimizer)))
 
 
 def state_holders(optimizer: Optimizer) -> list[Optimizer]:

@@ -13,7 +13,9 @@ from torch.optim import Optimizer
 
 from leanstep import _torch
 from leanstep.core import tracer, trees
+from leanstep.core.faults import tolerate
 from leanstep.runtime.attributes import RandomState, global_generators
+from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import extra_state, members
 
 State = dict[str, Any]
@@ -26,7 +28,7 @@ _PROBE_STEPS, _PROBE_TENSORS = 6, 4
 
 
 class Partial:
-    """Steps a twin of the optimizer, which sees only the tensors that it is handed."""
+    """Steps a clone of the optimizer, which sees only the tensors that it is handed."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._clone = _torch.without_hooks(optimizer)
@@ -77,6 +79,16 @@ _known: weakref.WeakKeyDictionary[Optimizer, dict[Any, OptimizerTraits]] = weakr
 
 
 def optimizer_traits(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
+    """What is safe for every one of the user's optimizers."""
+    return _worst([_traits_of_one(part, device) for part in parts_of(optimizer)])
+
+
+def _worst(found: list[OptimizerTraits]) -> OptimizerTraits:
+    worst = max(found, key=lambda t: (bool(t.unsliceable), t.shared_temporaries, t.state_copies))
+    return replace(worst, fusable=all(t.fusable for t in found), opaque=any(t.opaque for t in found))
+
+
+def _traits_of_one(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     traits = _tried(optimizer, device)
     keeps_more = len(members(optimizer)) > 1 or bool(extra_state(optimizer))
     return replace(traits, opaque=keeps_more and bool(traits.unsliceable))
@@ -109,11 +121,11 @@ def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
                 with torch.compiler.set_stance("force_eager"):
                     known[kind, device] = _probe(optimizer, group, device)
     except Exception as error:
+        tolerate(error, "A trial of the optimizer")
         return OptimizerTraits(f"{name} failed on a trial slice ({type(error).__name__}: {error})")
     finally:
         random_state.restore()
-    found = [known[kind, device] for kind in kinds]
-    worst = max(found, key=lambda t: (bool(t.unsliceable), t.shared_temporaries, t.state_copies))
+    worst = _worst([known[kind, device] for kind in kinds])
     return replace(worst, fusable=not worst.unsliceable and _fusable(optimizer))
 
 

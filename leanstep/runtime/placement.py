@@ -1,34 +1,41 @@
-"""Put weights and optimizer state where a step wants them, and cap the allocator."""
+"""Where weights and optimizer state lie between steps, and how they get there."""
+
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from leanstep.core import tracer
+from leanstep.backends.backend import Backend
 from leanstep.runtime.optimizer_state import state_holders
-from leanstep.runtime.step import Step
 
 
-def arrange(step: Step) -> None:
-    """Moves to the host come first, to make room for the rest."""
-    step.ranks.arrange()
-    backend, states = step.backend, step.workload.optimizer.state
-    for parameter in step.weights_on_host:
+@dataclass
+class Placement:
+    weights_on_host: set[Tensor] = field(default_factory=set)  # with their gradients and state
+    state_on_host: set[Tensor] = field(default_factory=set)
+    # Of those, the ones that keep their first few state tensors on the device all the same.
+    state_kept: dict[Tensor, int] = field(default_factory=dict)
+    expandable_segments: bool = False
+
+    def key(self) -> Any:
+        on_host = [frozenset(map(id, tensors)) for tensors in (self.weights_on_host, self.state_on_host)]
+        return on_host, {id(p): count for p, count in self.state_kept.items()}, self.expandable_segments
+
+
+def offload(placement: Placement, optimizer: Optimizer, backend: Backend) -> set[Tensor]:
+    """Move to the host what belongs there. Returns the parameters whose state has been placed."""
+    for parameter in placement.weights_on_host:
         parameter.grad, parameter.data = None, backend.to_host(parameter.data)
-    offloaded = step.update.state_on_host | step.weights_on_host
-    for parameter in offloaded & states.keys():
-        state = states[parameter]
+    offloaded = placement.state_on_host | placement.weights_on_host
+    for parameter in offloaded & optimizer.state.keys():
+        state = optimizer.state[parameter]
         keys = [key for key, value in state.items() if _is_bulky(value)]
-        kept = 0 if parameter in step.weights_on_host else step.update.state_kept.get(parameter, 0)
+        kept = 0 if parameter in placement.weights_on_host else placement.state_kept.get(parameter, 0)
         state.update({key: backend.to_host(state[key]) for key in keys[kept:]})
         state.update({key: state[key].to(backend.device) for key in keys[:kept]})
-    if tracer.simulated():
-        return
-    backend.use_expandable_segments(step.expandable_segments)
-    move_model(
-        step.workload.model, [p for p in step.parameters if p not in step.weights_on_host], backend.device
-    )
-    move_state(step.workload.optimizer, backend.device, fused=step.update.fused, but=offloaded)
+    return offloaded
 
 
 def _is_bulky(value: object) -> bool:

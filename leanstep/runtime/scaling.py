@@ -1,4 +1,4 @@
-"""Loss scaling for fp16, with the schedule of `torch.amp.GradScaler`."""
+"""Autocast's types, and loss scaling for fp16 with the schedule of `torch.amp.GradScaler`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import torch
 from leanstep import _torch
 from leanstep.core import tracer
 
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GROWTH_INTERVAL = 2000
 
 

@@ -1,7 +1,8 @@
 """Take modules back to where they were before a forward pass: to recompute it, or to retry a step."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import methodcaller
@@ -9,10 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from leanstep import _torch
 from leanstep.backends.backend import size_of
+from leanstep.core import trees
 from leanstep.runtime.attributes import Attributes, RandomState, global_generators
+from leanstep.runtime.optimizer_state import extra_state, keep_tables, state_holders
+from leanstep.runtime.placement import move_state
+from leanstep.runtime.workload import Workload
 from leanstep.units import KIB
 
 # A buffer this small is copied even if no trace saw it change: it may change only on some steps.
@@ -103,10 +109,10 @@ def _set_switches(switches: list[tuple[dict[str, Any], dict[str, Any]]]) -> None
 
 
 class Snapshot:
-    """The state of a rewinder's modules, and of the objects in `arguments`, right now."""
+    """The state of a scope's modules, and of the objects in `arguments`, right now."""
 
     def __init__(self, scope: SnapshotScope, arguments: Sequence[Any] = (), *, only: bool = False) -> None:
-        """`only` promises that no earlier moment is still needed, so that its memory can be used again."""
+        """`only` promises that no earlier snapshot is still needed, so that its memory can be used again."""
         if scope.is_stale():
             scope.refresh()
         self._scope, self._arguments = scope, arguments
@@ -162,3 +168,55 @@ class Snapshot:
             _set_switches(switches)
             if attributes is not None:
                 attributes.restore()
+
+
+@contextmanager
+def preserved(
+    workload: Workload, where: torch.device, *, updates: bool = False, also: tuple[Tensor, ...] = ()
+) -> Iterator[None]:
+    """Afterwards buffers, attributes, random state, gradients and the tensors in `also` are as they were.
+
+    With `updates`, so are the weights and the optimizer, whose copies wait on the host.
+    """
+    parameters, (modules, others) = workload.parameters(), workload.reachable()
+    attributes = Attributes(modules, others, parameters=True)
+    everything = Effects(frozenset(attributes.tensors.values()), frozenset({"any"}), tensors=also)
+    with ExitStack() as undo:
+        for parameter in parameters:
+            undo.callback(_give_gradient, parameter, parameter.grad)
+        undo.callback(attributes.restore)
+        undo.callback(Snapshot(SnapshotScope(modules, everything, where), others).restore)
+        if updates:
+            undo.callback(move_state, workload.optimizer, where, but=set(parameters))
+            undo.callback(_kept_on_host(workload.optimizer))
+            for parameter in parameters:
+                undo.callback(_give_values, parameter, parameter.detach().to("cpu", copy=True))
+        yield
+
+
+def _give_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
+    parameter.grad = gradient if gradient is not None and gradient.device == parameter.device else None
+
+
+def _give_values(parameter: Tensor, values: Tensor) -> None:
+    parameter.data.copy_(values)
+
+
+def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
+    """Return what puts the optimizer back as it is now."""
+    attributes = Attributes([], extra_state(optimizer))
+    values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in attributes.tensors}
+    restore_tables, saved = keep_tables(optimizer), []
+    for holder in state_holders(optimizer):
+        states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
+        saved.append((holder.state, dict(zip(holder.state, copy.deepcopy(states), strict=True))))
+
+    def restore() -> None:
+        attributes.restore()
+        for tensor, value in values.items():
+            _give_values(tensor, value)
+        restore_tables()
+        for table, states in saved:
+            table.update(states)
+
+    return restore

@@ -13,13 +13,14 @@ from leanstep.core import tracer, trees
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import PlanViolation
 from leanstep.core.frames import Line, where
+from leanstep.core.resources import Resource
 from leanstep.runtime.normalisers import Count, NormaliserCapture, Site
 from leanstep.runtime.outputs import joined, unjoinable, weighted
 from leanstep.runtime.workload import SplitBatch
 
 Divisor = Literal["nothing", "rows"] | Count  # what a sum over rows is divided by
 Axes = Mapping[trees.Path, int]
-_STRATEGY = "gradient_accumulation"
+_STRATEGY = Resource.BATCH
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from leanstep.backends.backend import Backend, Event, InFlight, shaped_like, siz
 from leanstep.core import tracer
 from leanstep.core.errors import UpdateInterruptedError
 from leanstep.core.faults import is_out_of_memory
+from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_traits import Group, OptimizerTraits, Partial, State, lines_up, per_element
+from leanstep.runtime.placement import Placement
 from leanstep.units import KIB, MIB
 
 _STREAMS = 5  # enough that both directions of the link stay busy while some wait for a gradient
@@ -34,13 +36,12 @@ class UpdateSettings:
     slice_bytes: int
     in_parts: bool = False  # False: call the user's `optimizer.step()` and nothing else
     fused: bool = False
-    state_on_host: set[Tensor] = field(default_factory=set)
-    # Of those, the ones that keep their first few state tensors on the device all the same.
-    state_kept: dict[Tensor, int] = field(default_factory=dict)
+    set_to_none: bool = True  # False: gradients are filled with zeros, and kept
+    early: set[Tensor] = field(default_factory=set)  # updated as soon as their gradient is complete
 
 
 @dataclass(eq=False)
-class _Job:
+class _ParameterUpdate:
     """One parameter's update, and how far it has got."""
 
     parameter: Tensor
@@ -56,8 +57,14 @@ class Updater:
     """Carries out one update. Gradients come through `take` as they complete, or all in `finish`."""
 
     def __init__(
-        self, optimizer: Optimizer, backend: Backend, settings: UpdateSettings, traits: OptimizerTraits
+        self,
+        optimizer: Optimizer,
+        backend: Backend,
+        settings: UpdateSettings,
+        placement: Placement,
+        traits: OptimizerTraits,
     ) -> None:
+        self.placement = placement
         self.optimizer, self.backend, self.settings, self.traits = optimizer, backend, settings, traits
         self.started = False  # some weight has changed
         self.in_flight = InFlight(backend)
@@ -74,8 +81,14 @@ class Updater:
         return {p: group for group in self.optimizer.param_groups for p in group["params"]}
 
     @cached_property
-    def _partial(self) -> Partial:
-        return Partial(self.optimizer)
+    def _partials(self) -> dict[int, Partial]:
+        """For each group, by its id, what steps a part of it."""
+        clones = {part: Partial(part) for part in parts_of(self.optimizer)}
+        return {id(group): clone for part, clone in clones.items() for group in part.param_groups}
+
+    def _step_part(self, like: Tensor, states: dict[Tensor, State], fused: bool) -> None:
+        group = self._groups[like]
+        self._partials[id(group)].step(group, states, fused=fused)
 
     @property
     def backlog_bytes(self) -> int:
@@ -92,9 +105,11 @@ class Updater:
     def finish(self) -> None:
         """Update every parameter that still holds a gradient."""
         if not self.settings.in_parts:
-            self._step_whole()
+            for part in parts_of(self.optimizer):
+                self._step_whole(part)
             return
-        _torch.run_step_pre_hooks(self.optimizer)
+        for part in parts_of(self.optimizer):
+            _torch.run_step_pre_hooks(part)
         self._flush()
         accept = self._accept if self.settings.fused else self.take  # fused needs no temporaries
         for parameter in self._groups:
@@ -102,7 +117,8 @@ class Updater:
                 accept(parameter)
         self._flush()
         self.release()
-        _torch.run_step_post_hooks(self.optimizer)
+        for part in parts_of(self.optimizer):
+            _torch.run_step_post_hooks(part)
 
     def release(self) -> None:
         self.in_flight.drain()
@@ -110,19 +126,19 @@ class Updater:
         self._staging.clear()
         self._views.clear()
 
-    def _step_whole(self) -> None:
-        parameters = [p for p in self._groups if p.grad is not None]
+    def _step_whole(self, optimizer: Optimizer) -> None:
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
 
         def step() -> None:
             # Last among the hooks, so that nothing allocates between it and the update.
-            hook = self.optimizer.register_step_pre_hook(lambda *_: self._secure(parameters))
+            hook = optimizer.register_step_pre_hook(lambda *_: self._secure(parameters))
             try:
-                self.optimizer.step()
+                optimizer.step()
             finally:
                 hook.remove()
 
-        hookable = self.backend.is_accelerator and _torch.takes_step_hooks(self.optimizer)
-        self._atomically(step if hookable else self.optimizer.step, parameters)
+        hookable = self.backend.is_accelerator and _torch.takes_step_hooks(optimizer)
+        self._atomically(step if hookable else optimizer.step, parameters)
 
     def _accept(
         self, parameter: Tensor, gradient: Tensor | None = None, device_copy: Tensor | None = None
@@ -134,12 +150,12 @@ class Updater:
             self._bucket.append(parameter)
             self._bucket_bytes += size_of(parameter)
         else:
-            self._step_in_slices(_Job(parameter, gradient, device_copy))
+            self._step_in_slices(_ParameterUpdate(parameter, gradient, device_copy))
 
     def _needs_slices(self, parameter: Tensor, gradient: Tensor) -> bool:
         if gradient.is_sparse or not parameter.dim():
             return False
-        if parameter in self.settings.state_on_host or self.backend.on_host(parameter):
+        if parameter in self.placement.state_on_host or self.backend.on_host(parameter):
             return True
         if not self.settings.fused and size_of(parameter) > self._slice_bytes:
             return True
@@ -161,18 +177,18 @@ class Updater:
                 continue
             for parameter in parameters:
                 assert parameter.grad is not None
-                self._step_in_slices(_Job(parameter, parameter.grad))
+                self._step_in_slices(_ParameterUpdate(parameter, parameter.grad))
 
     def _step_together(self, parameters: list[Tensor], fused: bool) -> None:
         def step() -> None:
             if not fused:
                 self._secure(parameters)
             states = {p: self.optimizer.state[p] for p in parameters}
-            self._partial.step(self._groups[parameters[0]], states, fused=fused)
+            self._step_part(parameters[0], states, fused)
 
         self._atomically(step, parameters)
 
-    def _step_in_slices(self, job: _Job) -> None:
+    def _step_in_slices(self, job: _ParameterUpdate) -> None:
         parameter = job.parameter
         axis = _outermost(parameter)
         while job.next_row < _length(parameter, axis):
@@ -191,7 +207,7 @@ class Updater:
     def _slice_rows(self, parameter: Tensor, axis: int) -> int:
         return max(1, self._slice_bytes * _length(parameter, axis) // max(1, size_of(parameter)))
 
-    def _skip_alike(self, job: _Job, axis: int) -> None:
+    def _skip_alike(self, job: _ParameterUpdate, axis: int) -> None:
         """In a simulation, one round of the streams stands for all the middle ones."""
         rows = self._slice_rows(job.parameter, axis) * _STREAMS
         rounds = (_length(job.parameter, axis) - job.next_row - 1) // rows
@@ -202,7 +218,7 @@ class Updater:
             tracer.note("end loop")
             job.next_row += (rounds - 1) * rows
 
-    def _step_slice(self, job: _Job, axis: int) -> None:
+    def _step_slice(self, job: _ParameterUpdate, axis: int) -> None:
         parameter, backend = job.parameter, self.backend
         total = _length(parameter, axis)
         rows = min(total - job.next_row, self._slice_rows(parameter, axis))
@@ -230,7 +246,7 @@ class Updater:
         def compute() -> None:
             if not fused:
                 self._secure([weight])
-            self._partial.step(self._groups[parameter], {weight: state}, fused=fused)
+            self._step_part(parameter, {weight: state}, fused)
 
         def download() -> None:
             for key in downloads:
@@ -296,10 +312,10 @@ class Updater:
             operands[key] = self._views[layout].detach() if key == _WEIGHT else self._views[layout]
         return operands, uploads
 
-    def _new_home(self, job: _Job, dtype: torch.dtype) -> Tensor:
-        parameter, settings = job.parameter, self.settings
+    def _new_home(self, job: _ParameterUpdate, dtype: torch.dtype) -> Tensor:
+        parameter, placement = job.parameter, self.placement
         earlier = sum(per_element(value, parameter) for value in job.new_state.values())
-        stays = parameter not in settings.state_on_host or earlier < settings.state_kept.get(parameter, 0)
+        stays = parameter not in placement.state_on_host or earlier < placement.state_kept.get(parameter, 0)
         if stays and not self.backend.on_host(parameter):
             try:
                 return tracer.label(torch.empty_like(parameter, dtype=dtype), "optimizer_state")

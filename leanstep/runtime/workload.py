@@ -1,7 +1,7 @@
 """What is trained: the user's own objects and one batch."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,11 +37,13 @@ class Workload:
     max_grad_norm: float | None = None
     split_batch: SplitBatch | None = None
     on_gradients: Callable[[Any], None] | None = None
+    # The user's parameter for each that a sharded model holds in its place.
+    originals: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
 
     def parameters(self) -> list[torch.Tensor]:
         """The model's, then any that only the optimizer knows, such as a loss's temperature."""
         optimized = (p for group in self.optimizer.param_groups for p in group["params"])
-        return list(dict.fromkeys([*self.model.parameters(), *optimized]))
+        return list(dict.fromkeys(self.originals.get(p, p) for p in (*self.model.parameters(), *optimized)))
 
     def reachable(self) -> tuple[list[tuple[str, nn.Module]], list[Any]]:
         """Every module that the loss can reach, by name, and the other objects that it can change."""

@@ -3,16 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import Unsplittable
 from leanstep.core.figures import Numerics
+from leanstep.core.options import Options
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.normalisers import Count, unwatched
+from leanstep.runtime.schedule import MicroBatches
 from leanstep.runtime.splitting import Split
-from leanstep.runtime.step import Step
-from leanstep.strategies.base import Declined, Strategy
+from leanstep.strategies.base import Declined, Strategy, sentence
 
 _MOST_MICRO_BATCHES = 4096  # joining their results takes operators for each, which a trace must hold
 _MOST_MEASURED_MICRO_BATCHES = 64  # where the step needs data, planning really runs every micro-batch
@@ -21,8 +25,12 @@ _MOST_CUSTOM_MICRO_BATCHES = 1024
 
 @dataclass(frozen=True)
 class GradientAccumulation(Strategy):
+    """Gradient accumulation, with exact loss weights. Each micro-batch costs the host a pass of Python."""
+
     name = "gradient_accumulation"
-    role = "pivot"
+    role = "outer"
+    claims = frozenset({Resource.BATCH})
+    lowers = frozenset({"activations", "logits", "pairs"})
     helps_evaluation = True
 
     micro_batch_size: int | None = None
@@ -51,16 +59,30 @@ class GradientAccumulation(Strategy):
         sizes = dict.fromkeys(math.ceil(rows / count) for count in counts)
         return [[cls(micro_batch_size=size) for size in sizes]]
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
-        step.split = split = usable_split(analysis)
-        step.micro_batch_count = lambda batch: self._count(split, batch)
-        step.assume(
-            self.name, "the gradient hooks", lambda: any(map(_torch.has_gradient_hooks, step.parameters))
+    @classmethod
+    def requested(cls, options: Options) -> Self | None:
+        return cls(options.own_micro_batch) if options.own_micro_batch else None
+
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
+        split = usable_split(analysis)
+        hooks.assume(
+            self.name, "the gradient hooks", lambda: any(map(_torch.has_gradient_hooks, hooks.parameters))
         )
-        step.checks_path = not (split.inexact or analysis.compiles)
+        hooks.has_modes |= split.needs_watching or _checks_path(analysis)
         for block in analysis.blocks if split.needs_watching else ():
             if block.span is None and not analysis.reduces_to_scalar(block):
-                step.wrap(block, unwatched)
+                hooks.wrap(block, unwatched)
+
+    def schedule(self, analysis: Analysis) -> MicroBatches:
+        split = usable_split(analysis)
+        return MicroBatches(split, partial(self._count, split), checks_path=_checks_path(analysis))
+
+    def for_sample(self, sample: Any, analysis: Analysis) -> Self:
+        """Unequal micro-batches, no larger than the plan's."""
+        split = usable_split(analysis)
+        if split.splitter is not None or self.micro_batch_size is None:
+            return type(self)(pieces=2)
+        return type(self)(min(self.micro_batch_size, (split.rows(sample) + 1) // 2))
 
     def _count(self, split: Split, batch: Any) -> int:
         if self.pieces is not None or self.micro_batch_size is None:
@@ -87,14 +109,18 @@ class GradientAccumulation(Strategy):
         )
 
 
+def _checks_path(analysis: Analysis) -> bool:
+    return not (usable_split(analysis).inexact or analysis.compiles)
+
+
 def usable_split(analysis: Analysis) -> Split:
     found = analysis.split
-    if isinstance(found, Split) and found.doubt and not analysis.can_probe and found.splitter is None:
+    if isinstance(found, Split) and found.doubt and not analysis.options.verify and found.splitter is None:
         found = Unsplittable(f"{found.doubt}, and only real data could show that this is harmless", found)
     if isinstance(found, Split):
         return found
     if found.guess is None:
-        raise Declined(f"{found.reason[0].upper()}{found.reason[1:]}.")
-    if not analysis.allow_inexact_split:
+        raise Declined(sentence(found.reason))
+    if not analysis.options.allow_inexact_split:
         raise Declined(f"Splitting the batch would change the result: {found.reason}.", "rejected")
     return replace(found.guess, inexact=found.reason)

@@ -16,8 +16,9 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import Event, InFlight
 from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
+from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward
-from leanstep.runtime.step import Step
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted, require_host
 from leanstep.units import KIB
 
@@ -26,9 +27,14 @@ _SMALLEST = 256 * KIB
 
 @dataclass(frozen=True)
 class ActivationOffload(Strategy):
+    """Activation offloading, after vDNN. What is saved crosses the link twice, beside the arithmetic."""
+
     name = "activation_offload"
-    role = "dial"
-    layer = 4
+    role = "graded"
+    claims = frozenset({Resource.SAVED_TENSORS})
+    lowers = frozenset({"activations"})
+    uses_host = True
+    layer = Layer.SAVED_TENSORS
     penalty = 1.03
 
     blocks: list[str] | None = None  # None: every block that is found
@@ -45,16 +51,16 @@ class ActivationOffload(Strategy):
     def _blocks(self, analysis: Analysis) -> list[Block]:
         return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         chosen = self._blocks(analysis)
-        manager = _OffloadManager(step)
-        step.around_micro_batch.append(manager.micro_batch)
+        manager = _OffloadManager(hooks)
+        hooks.around_pass.append(manager.micro_batch)
         for block in chosen:
-            step.wrap(block, lambda forward: partial(manager.run, forward, True))
+            hooks.wrap(block, lambda forward: partial(manager.run, forward, True))
         # The block after the last one starts the fetching, and lets go of what has been sent.
         for before, block in zip(analysis.blocks, analysis.blocks[1:], strict=False):
             if before in chosen and block not in chosen:
-                step.wrap(block, lambda forward: partial(manager.run, forward, False))
+                hooks.wrap(block, lambda forward: partial(manager.run, forward, False))
 
     def estimated_saving(self, analysis: Analysis) -> float:
         return len(self._blocks(analysis))
@@ -77,7 +83,7 @@ class _OffloadedStorage:
 
 @dataclass(eq=False)
 class _Group:
-    """The parcels of one call of a block."""
+    """What one call of a block has sent."""
 
     previous: "_Group | None"
     storages: list[_OffloadedStorage] = field(default_factory=list)
@@ -85,8 +91,8 @@ class _Group:
 
 
 class _OffloadManager:
-    def __init__(self, step: Step) -> None:
-        self.step, self.backend = step, step.backend
+    def __init__(self, hooks: Hooks) -> None:
+        self.hooks, self.backend = hooks, hooks.backend
         self._free: dict[int, list[Tensor]] = defaultdict(list)  # pinning is slow, so buffers are reused
         self._storages: list[_OffloadedStorage] = []
         self._leaving: dict[tuple[Any, int], _OffloadedStorage] = {}
@@ -96,7 +102,7 @@ class _OffloadManager:
 
     @contextmanager
     def micro_batch(self) -> Iterator[None]:
-        self._resident = {id(p.untyped_storage()) for p in self.step.parameters}
+        self._resident = {id(p.untyped_storage()) for p in self.hooks.parameters}
         try:
             yield
         finally:
@@ -112,13 +118,11 @@ class _OffloadManager:
             return forward(*args, **kwargs)
         self._latest = group = _Group(self._latest)
         pack = partial(self._send if sends else self._keep, group)
-        outer, self.step.stash = self.step.stash, pack
         self._leaving = {}
         try:
             with saved_tensors_hooks(pack, lambda fetch: fetch()):
                 return forward(*args, **kwargs)
         finally:
-            self.step.stash = outer
             events = [stored.sent for stored in self._leaving.values()][-1:]
             self._in_flight.hold(list(self._leaving), 1, events)
             self._in_flight.trim(1)

@@ -1,27 +1,32 @@
 """What every strategy has."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self, get_type_hints
 
 from leanstep.analysis.analysis import Analysis
-from leanstep.core.errors import UsageError
+from leanstep.core.errors import LeanstepError, UsageError
 from leanstep.core.figures import Numerics
+from leanstep.core.options import Options
 from leanstep.core.plain import from_plain
-from leanstep.core.plans import Plan, Settings
-from leanstep.runtime.step import Step
+from leanstep.core.plans import Settings
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks, Layer
+from leanstep.runtime.schedule import Schedule
 
 # How the search treats a strategy:
-#   free     costs neither time nor precision, so it comes before all others
-#   switch   on or off, and kept wherever it makes the step faster
-#   dial     turned up as far as needed
-#   pivot    changes what all the others cost, so they are tuned anew for each of its settings
-#   fixed    set by the user or the allocator model, never searched
-Role = Literal["free", "switch", "dial", "pivot", "fixed"]
+#   zero_cost  costs neither time nor precision, so it comes before all others
+#   boolean    on or off, and kept wherever it makes the step faster
+#   graded     raised as far as needed
+#   outer      changes what all the others cost, so they are tuned anew for each of its settings
+#   fixed      set by the user or the allocator model, never searched
+Role = Literal["zero_cost", "boolean", "graded", "outer", "fixed"]
+# What a strategy can make smaller.
+Saving = Literal["activations", "logits", "pairs", "optimizer_state", "update", "weights", "fragmentation"]
 
 
-class Declined(Exception):
+class Declined(LeanstepError):
     """The strategy has no setting to offer. `rejected` if it would do harm, else `unavailable`."""
 
     def __init__(self, reason: str, status: Literal["rejected", "unavailable"] = "unavailable") -> None:
@@ -36,7 +41,10 @@ class Strategy:
 
     name: ClassVar[str]
     role: ClassVar[Role]
-    layer: ClassVar[int] = 0  # wrappers of higher layers go around those of lower ones
+    layer: ClassVar[Layer] = Layer.STEP
+    claims: ClassVar[frozenset[Resource]] = frozenset()  # what it takes over, at every setting
+    lowers: ClassVar[frozenset[Saving]] = frozenset()
+    uses_host: ClassVar[bool] = False
     touches_gradients: ClassVar[bool] = True  # so verification must run it
     places_state: ClassVar[bool] = False  # undoing it means moving tensors, so all batch shapes share it
     helps_evaluation: ClassVar[bool] = False
@@ -52,13 +60,39 @@ class Strategy:
         """Families for when the others fall short, in an order along which the peak falls and then rises."""
         return ()
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
-        """Why this cannot be used with the rest of the plan; empty if it can."""
+    @classmethod
+    def requested(cls, options: Options) -> Self | None:
+        """The setting that the user's own loop would have, if any."""
+        return None
+
+    @classmethod
+    def opposite(cls) -> Self | None:
+        """For what the plain loop does already: the setting that turns it off."""
+        return None
+
+    def claimed(self) -> frozenset[Resource]:
+        """What this setting takes over."""
+        return self.claims
+
+    def needs(self) -> Collection[Resource]:
+        """What no other strategy of the plan may claim."""
+        return ()
+
+    def obstacle(self, analysis: Analysis) -> str:
+        """Why this setting cannot be used on the workload; empty if it can."""
         return ""
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
-        """Change the step only. Anything else is changed by a scope that the step enters and leaves."""
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
+        """Change the hooks only. Anything else is changed by a scope that a step enters and leaves."""
         raise NotImplementedError
+
+    def schedule(self, analysis: Analysis) -> Schedule | None:
+        """How the batch is run, for a strategy that claims it."""
+        return None
+
+    def for_sample(self, sample: Any, analysis: Analysis) -> Self:
+        """The setting to verify on a small sample, where it must have as much to do as on the batch."""
+        return self
 
     def describe(self, analysis: Analysis) -> str:
         raise NotImplementedError
@@ -72,7 +106,13 @@ class Strategy:
 
     def halves(self) -> Sequence[Self]:
         """Smaller settings, to find the part that failed verification. Empty if there are none."""
-        return ()
+        middle = len(blocks := self.suspects()) // 2
+        halves = (blocks[:middle], blocks[middle:]) if middle else ()
+        return [self.from_settings(self.settings() | {"blocks": half}) for half in halves]
+
+    def suspects(self) -> list[str]:
+        """The blocks to leave alone from now on, if this setting fails verification."""
+        return []
 
     def settings(self) -> Settings:
         fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
@@ -104,3 +144,11 @@ def require_slices(analysis: Analysis) -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}."
+
+
+def rejected(clause: str) -> Declined:
+    return Declined(sentence(clause), "rejected")

@@ -1,7 +1,7 @@
 """Compile the repeated blocks, which share one compilation, and the sliced loss's kernels."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -16,10 +16,11 @@ from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.core import tracer
 from leanstep.core.figures import Numerics
+from leanstep.core.resources import Resource
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.normalisers import unwatched
-from leanstep.runtime.step import Step
 from leanstep.strategies.base import Declined, Strategy, counted
 
 _UNFUSED = ("mm", "convolution", "scaled_dot_product")
@@ -27,9 +28,12 @@ _UNFUSED = ("mm", "convolution", "scaled_dot_product")
 
 @dataclass(frozen=True)
 class Compile(Strategy):
+    """torch's regional compilation. It costs a compilation at the start, and one for each new shape."""
+
     name = "compile"
     role = "fixed"
-    layer = -1
+    claims = frozenset({Resource.OPERATORS})
+    layer = Layer.MODEL
     touches_gradients = False  # verifying it would take a second compilation, for the sample's shapes
 
     @classmethod
@@ -40,23 +44,22 @@ class Compile(Strategy):
             raise Declined("The model has no repeated block to compile.")
         return [[cls()]]
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         def wrap(reduces: bool, forward: Forward) -> Forward:
-            if reduces and step.split is not None:
+            if reduces and (Resource.BATCH in hooks.claims or hooks.reducer.count > 1):
                 return forward  # the split may need what it counts, which compiling would hide
-            compiled = cache(lambda: step.eager.exempt(torch.compile(forward)))
+            compiled = cache(lambda: hooks.eager.exempt(torch.compile(forward)))
 
             def run(*args: Any, **kwargs: Any) -> Any:
                 return (partial(_as_if_compiled, forward) if tracer.simulated() else compiled())(
                     *args, **kwargs
                 )
 
-            return unwatched(run) if step.ranks.count > 1 else run
+            return unwatched(run) if hooks.reducer.count > 1 else run
 
         for block in _repeated(analysis):
-            step.wrap(block, partial(wrap, analysis.reduces_to_scalar(block)))
-        step.fuse = lambda function: step.eager.exempt(_compiled(function))
-        step.around_step.append(_noted)
+            hooks.wrap(block, partial(wrap, analysis.reduces_to_scalar(block)))
+        hooks.around_step.append(_noted)
 
     def describe(self, analysis: Analysis) -> str:
         return f"Compiles {counted(len(_repeated(analysis)), 'repeated block')}. Its figures are estimates."
@@ -69,11 +72,6 @@ def _repeated(analysis: Analysis) -> list[Block]:
     modules = [block for block in analysis.blocks if block.span is None and any(block.module.children())]
     kinds = Counter(type(block.module) for block in modules)
     return [block for block in modules if kinds[type(block.module)] > 1]
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function)
 
 
 @contextmanager

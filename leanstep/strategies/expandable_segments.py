@@ -7,14 +7,19 @@ from typing import Self
 
 from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
-from leanstep.runtime.step import Step
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy
 
 
 @dataclass(frozen=True)
 class ExpandableSegments(Strategy):
+    """An option of torch's allocator. Mapping pages costs time whenever the cache is given back."""
+
     name = "expandable_segments"
     role = "fixed"
+    claims = frozenset({Resource.ALLOCATOR})
+    lowers = frozenset({"fragmentation"})
     touches_gradients = False
     places_state = True
 
@@ -28,8 +33,8 @@ class ExpandableSegments(Strategy):
             raise Declined("It needs Linux and torch's native allocator.")
         return [[cls()]]
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
-        step.expandable_segments = True
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
+        hooks.placement.expandable_segments = True
 
     def describe(self, analysis: Analysis) -> str:
         return "Closes the gaps between tensors. These figures are reserved, not allocated, bytes."

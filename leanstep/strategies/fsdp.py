@@ -1,7 +1,7 @@
 """Shard weights, gradients and optimizer state with FSDP2. Each unit is gathered while it runs."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import size_of
 from leanstep.core.figures import Numerics
-from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.distributed.fsdp_stand_in import StandIn
-from leanstep.distributed.step import SharedStep
+from leanstep.distributed.replicas import replicas_of
 from leanstep.distributed.units import ShardedRanks, Unit
 from leanstep.runtime.blocks import Block
-from leanstep.runtime.step import Step
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted, require_slices
 from leanstep.units import GIB, format_size
 
@@ -25,9 +25,15 @@ _LARGEST_SHARE, _SMALLEST_SHARE, _LARGEST_BYTES = 0.2, 1e-3, 2 * GIB
 
 @dataclass(frozen=True)
 class FSDP(Strategy):
+    """ZeRO stage 3, as FSDP2 does it. Each micro-batch gathers the weights twice, and reduces once."""
+
     name = "fsdp"
     role = "fixed"
-    layer = -1
+    claims = frozenset(
+        {Resource.RANKS, Resource.REDUCTION, Resource.STATE_ROWS, Resource.WEIGHTS, Resource.GRADIENT_STORAGE}
+    )
+    lowers = frozenset({"weights", "optimizer_state"})
+    layer = Layer.MODEL
     touches_gradients = False
     places_state = True
 
@@ -42,19 +48,15 @@ class FSDP(Strategy):
             raise Declined("No part of the model has weights that only it uses.")
         return [[cls(analysis.fact(_unit_names))]]
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
-        if analysis.profile.has_own_backward:
-            return "loss_fn runs a backward pass of its own"
-        if "activation_offload" in plan:
-            return "activation_offload would send the gathered weights to the host too"
-        if not plan.strategies.get("set_to_none", {}).get("enabled", True):
-            return "FSDP2 frees the gradients"
-        return ""
+    def needs(self) -> Collection[Resource]:
+        return {Resource.SAVED_TENSORS}
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
-        assert isinstance(step, SharedStep)
+    def obstacle(self, analysis: Analysis) -> str:
+        return "loss_fn runs a backward pass of its own" if analysis.profile.has_own_backward else ""
+
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
-        step.use(ShardedRanks(step, step.ranks.group, self._units(analysis), StandIn))
+        hooks.reducer = ShardedRanks(replicas_of(hooks), self._units(analysis), StandIn)
 
     def _units(self, analysis: Analysis) -> list[Unit]:
         model, units = analysis.workload.model, []

@@ -6,8 +6,8 @@ from typing import Self
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.core.figures import Numerics
-from leanstep.core.plans import Plan
-from leanstep.runtime.step import Step
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.update import default_slice_bytes
 from leanstep.strategies.base import Strategy, require_slices
 from leanstep.units import format_size
@@ -15,8 +15,12 @@ from leanstep.units import format_size
 
 @dataclass(frozen=True)
 class LeanUpdate(Strategy):
+    """torch's fused optimizers, or a chunked step. Fusing gains time, and each slice costs a call."""
+
     name = "lean_update"
-    role = "free"
+    role = "zero_cost"
+    claims = frozenset({Resource.GRADIENT_STORAGE})
+    lowers = frozenset({"update"})
     touches_gradients = False
     places_state = True  # a fused update keeps its step counters on the device
 
@@ -33,17 +37,17 @@ class LeanUpdate(Strategy):
         fused = _can_fuse(analysis)
         return [[cls(fused), cls(fused, default_slice_bytes(analysis.workload.parameters()) // 4)]]
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
+    def obstacle(self, analysis: Analysis) -> str:
         return (
             "this optimizer has no fused kernel for these gradients"
             if self.fused and not _can_fuse(analysis)
             else ""
         )
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
-        step.update.in_parts, step.update.fused = True, self.fused
-        step.update.slice_bytes = self.slice_bytes or step.update.slice_bytes
+        hooks.update.in_parts, hooks.update.fused = True, self.fused
+        hooks.update.slice_bytes = self.slice_bytes or hooks.update.slice_bytes
 
     def describe(self, analysis: Analysis) -> str:
         if self.fused:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import size_of
-from leanstep.runtime.step import Step
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy, require_host, require_slices
 from leanstep.units import KIB, format_size
 
@@ -20,8 +21,13 @@ _LEVELS = 40
 
 @dataclass(frozen=True)
 class OptimizerOffload(Strategy):
+    """ZeRO-Offload's placement, but updated on the device. That state crosses the link twice a step."""
+
     name = "optimizer_offload"
-    role = "dial"
+    role = "graded"
+    claims = frozenset({Resource.GRADIENT_STORAGE})
+    lowers = frozenset({"optimizer_state"})
+    uses_host = True
     touches_gradients = False
     places_state = True
     penalty = 1.04  # the host must wait for the last copy of each step
@@ -51,12 +57,12 @@ class OptimizerOffload(Strategy):
                 wanted -= moved[parameter] * size_of(parameter)
         return moved
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
         moved, copies = self._moved(analysis), _copies(analysis)
-        step.update.in_parts = True
-        step.update.state_on_host |= moved.keys()
-        step.update.state_kept = {
+        hooks.update.in_parts = True
+        hooks.placement.state_on_host |= moved.keys()
+        hooks.placement.state_kept = {
             parameter: copies - count for parameter, count in moved.items() if count < copies
         }
 
@@ -65,7 +71,8 @@ class OptimizerOffload(Strategy):
 
     def describe(self, analysis: Analysis) -> str:
         whole = sum(map(size_of, analysis.profile.gradient_order)) * _copies(analysis)
-        return f"Keeps {format_size(self.estimated_saving(analysis))} of {format_size(whole)} of optimizer state on the host."
+        moved = self.estimated_saving(analysis)
+        return f"Keeps {format_size(moved)} of {format_size(whole)} of optimizer state on the host."
 
 
 def _copies(analysis: Analysis) -> int:

@@ -1,15 +1,14 @@
-"""The list of strategies, and the one function that builds a step from a plan."""
+"""The list of strategies, and the questions about a plan that need it."""
 
-from leanstep.analysis.analysis import Analysis
-from leanstep.backends.backend import Backend
+from collections.abc import Callable
+
 from leanstep.core.errors import UsageError
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
-from leanstep.distributed.step import SharedStep
-from leanstep.runtime.step import Step
-from leanstep.runtime.workload import Workload
+from leanstep.core.resources import Resource
 from leanstep.strategies.accumulation import GradientAccumulation
 from leanstep.strategies.activation_offload import ActivationOffload
-from leanstep.strategies.base import Declined, Strategy
+from leanstep.strategies.base import Strategy
 from leanstep.strategies.compiling import Compile
 from leanstep.strategies.ddp import DDP
 from leanstep.strategies.expandable_segments import ExpandableSegments
@@ -47,7 +46,6 @@ STRATEGIES: dict[str, type[Strategy]] = {
         ExpandableSegments,
     )
 }
-ACROSS_RANKS = frozenset(strategy.name for strategy in (DDP, ShardedOptimizer, FSDP))
 
 
 def strategies_of(plan: Plan) -> list[Strategy]:
@@ -56,15 +54,33 @@ def strategies_of(plan: Plan) -> list[Strategy]:
     return [kind.from_settings(plan.strategies[name]) for name, kind in STRATEGIES.items() if name in plan]
 
 
-def build_step(workload: Workload, plan: Plan, analysis: Analysis, backend: Backend) -> Step:
-    alone = analysis.ranks == 1 and ACROSS_RANKS.isdisjoint(plan.strategies)
-    step = Step(workload, backend, analysis.traits) if alone else SharedStep(workload, backend, analysis)
-    for strategy in sorted(strategies_of(plan), key=lambda strategy: strategy.layer):
-        try:
-            if conflict := strategy.conflict(plan, analysis):
-                raise Declined(f"{conflict[0].upper()}{conflict[1:]}.", "rejected")
-            strategy.apply(step, analysis)
-        except Declined as declined:
-            declined.strategy = strategy.name
-            raise
-    return step
+def claimant(what: Resource | str) -> str:
+    """The name of the one strategy that claims a resource. A name stands for itself."""
+    return what if isinstance(what, str) else next(n for n, kind in STRATEGIES.items() if what in kind.claims)
+
+
+def claims(plan: Plan, resource: Resource) -> bool:
+    return any(resource in STRATEGIES[name].claims for name in plan.strategies if name in STRATEGIES)
+
+
+def only(plan: Plan, wanted: Callable[[type[Strategy]], bool]) -> Plan:
+    return Plan({name: settings for name, settings in plan.strategies.items() if wanted(STRATEGIES[name])})
+
+
+def without(plan: Plan, resource: Resource) -> Plan:
+    return only(plan, lambda kind: resource not in kind.claims)
+
+
+def requested(options: Options) -> Plan:
+    """What the user's own loop would have."""
+    found = (kind.requested(options) for kind in STRATEGIES.values())
+    return Plan({strategy.name: strategy.settings() for strategy in found if strategy is not None})
+
+
+def precision_of(plan: Plan) -> str:
+    return next((s.dtype for s in strategies_of(plan) if isinstance(s, MixedPrecision)), "no")
+
+
+def halved(plan: Plan) -> Plan:
+    """The plan, with the batch in two micro-batches."""
+    return plan.using(GradientAccumulation.name, GradientAccumulation(pieces=2).settings())

@@ -1,17 +1,19 @@
 """Free gradients after each update. It is torch's default, so it is shown and never counted."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from leanstep.analysis.analysis import Analysis
-from leanstep.core.plans import Plan
-from leanstep.runtime.step import Step
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Strategy
 
 
 @dataclass(frozen=True)
 class SetToNone(Strategy):
+    """torch's `zero_grad(set_to_none=True)`. It costs nothing."""
+
     name = "set_to_none"
     role = "fixed"
     touches_gradients = False
@@ -22,17 +24,15 @@ class SetToNone(Strategy):
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         return [[cls()]]
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
-        others = plan.strategies.keys() & {
-            "lean_update",
-            "update_in_backward",
-            "optimizer_offload",
-            "weight_streaming",
-        }
-        return f"{min(others)} frees the gradients" if others and not self.enabled else ""
+    @classmethod
+    def opposite(cls) -> Self:
+        return cls(enabled=False)
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
-        step.zero_fills_gradients = not self.enabled
+    def needs(self) -> Collection[Resource]:
+        return () if self.enabled else {Resource.GRADIENT_STORAGE}
+
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
+        hooks.update.set_to_none = self.enabled
 
     def describe(self, analysis: Analysis) -> str:
         return "Already torch's default. Shown against zero-filled gradients, and not counted."

@@ -1,18 +1,16 @@
 """Each rank keeps the optimizer's state for its own rows of the weights, and updates those."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import size_of
-from leanstep.core.plans import Plan
-from leanstep.distributed.shards import RowUpdater
-from leanstep.distributed.step import SharedStep
-from leanstep.runtime.step import Step
+from leanstep.core.resources import Resource
+from leanstep.distributed.replicas import replicas_of
+from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy, require_slices
 from leanstep.units import format_size
 
@@ -21,8 +19,12 @@ _FEWEST_ELEMENTS = 1024  # below this, a collective costs more than the memory i
 
 @dataclass(frozen=True)
 class ShardedOptimizer(Strategy):
+    """ZeRO stage 1. It costs one gather of the weights after each update."""
+
     name = "sharded_optimizer"
-    role = "dial"
+    role = "graded"
+    claims = frozenset({Resource.RANKS})
+    lowers = frozenset({"optimizer_state"})
     touches_gradients = False
     places_state = True
 
@@ -35,24 +37,18 @@ class ShardedOptimizer(Strategy):
             raise Declined("The optimizer keeps no state worth sharding.")
         return [[cls()]]
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
-        return "fsdp shards the optimizer's state already" if "fsdp" in plan else ""
+    def needs(self) -> Collection[Resource]:
+        return {Resource.STATE_ROWS}
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
-        assert isinstance(step, SharedStep)
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
-        step.ranks.split_state = _sharded(analysis)
-        step.make_updater = partial(_updater, step)
+        replicas_of(hooks).split_state = _sharded(analysis)
 
     def describe(self, analysis: Analysis) -> str:
         size = format_size(sum(map(size_of, _sharded(analysis))) * analysis.traits.state_copies)
         return (
             f"Spreads {size} of optimizer state over {analysis.ranks} ranks, which exchange the updated rows."
         )
-
-
-def _updater(step: SharedStep, *arguments: Any) -> RowUpdater:
-    return RowUpdater(step.ranks.group, step.ranks.split_state, *arguments)
 
 
 def _sharded(analysis: Analysis) -> list[Tensor]:

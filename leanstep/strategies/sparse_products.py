@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from leanstep.analysis.analysis import Analysis
 from leanstep.core.figures import Numerics
 from leanstep.runtime.blocks import Block, Forward
-from leanstep.runtime.step import Step
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -21,9 +21,12 @@ _ELEMENTS_AT_ONCE = 2**22
 
 @dataclass(frozen=True)
 class SparseProducts(Strategy):
+    """The sampled dense product (SDDMM) of graph libraries. It gathers two rows for each entry."""
+
     name = "sparse_products"
-    role = "switch"
-    layer = 1
+    role = "boolean"
+    lowers = frozenset({"pairs"})
+    layer = Layer.OPERATORS
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
@@ -31,7 +34,7 @@ class SparseProducts(Strategy):
             raise Declined("The step has no torch.sparse.mm on a matrix that needs a gradient.")
         return [[cls()]]
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         def wrap(forward: Forward) -> Forward:
             def run(*args: Any, **kwargs: Any) -> Any:
                 with _Products():
@@ -42,10 +45,10 @@ class SparseProducts(Strategy):
         # On the module itself, so that a recomputation takes the same path.
         for name, module in analysis.workload.model.named_modules():
             if module in analysis.profile.sparse_products:
-                step.wrap(Block(name, module), wrap)
+                hooks.wrap(Block(name, module), wrap)
         if None in analysis.profile.sparse_products:
-            step.around_forward.append(_Products)
-            step.has_modes = True
+            hooks.around_forward.append(_Products)
+            hooks.has_modes = True
 
     def describe(self, analysis: Analysis) -> str:
         return "The gradient of torch.sparse.mm is computed only where the matrix has entries."

@@ -1,6 +1,6 @@
 """Update each weight as soon as its gradient is complete, and free the gradient."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -10,62 +10,69 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.core.faults import PlanViolation
-from leanstep.core.plans import Plan
-from leanstep.runtime.step import Step
-from leanstep.strategies.base import Declined, Strategy, require_slices
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.optimizer_state import has_step_hooks
+from leanstep.strategies.base import Strategy, rejected, require_slices
 
 
 @dataclass(frozen=True)
 class UpdateInBackward(Strategy):
+    """torch's optimizer step in backward, as in LOMO. It costs a hook for each weight, and the retry."""
+
     name = "update_in_backward"
-    role = "dial"
+    role = "graded"
+    claims = frozenset({Resource.UPDATE_ORDER, Resource.GRADIENT_STORAGE})
     penalty = 1.02  # a step that fails half-way cannot be retried
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         require_slices(analysis)
         if reason := _obstacle(analysis):
-            raise Declined(f"{reason[0].upper()}{reason[1:]}.", "rejected")
+            raise rejected(reason)
         return [[cls()]]
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
-        if plan.strategies.get("mixed_precision", {}).get("dtype") == "fp16":
-            return "fp16 must see every gradient before it knows whether to update"
+    def needs(self) -> Collection[Resource]:
+        return {Resource.ALL_GRADIENTS}
+
+    def obstacle(self, analysis: Analysis) -> str:
         return _obstacle(analysis)
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
         profile = analysis.profile
         # A weight that is also read outside autograd may be read again after its gradient is complete.
         early = [p for p in profile.gradient_order if p not in profile.read_without_gradient]
-        step.update.in_parts = True
-        step.updated_early |= set(early)
+        hooks.update.in_parts = True
+        hooks.update.early |= set(early)
 
-        step.assume(
-            self.name, "the optimizer's hooks", lambda: _torch.has_step_hooks(step.workload.optimizer)
-        )
+        hooks.assume(self.name, "the optimizer's hooks", lambda: has_step_hooks(hooks.optimizer))
         taken: set[Tensor] = set()
 
         def update(parameter: Tensor) -> None:
             if parameter in taken:
                 raise PlanViolation(self.name, "a weight got more gradient after its update")
             # A reentrant checkpoint runs its own backward pass, which may not be this weight's last.
-            complete = step.final_backward and _torch.backward_id() == step.backward_id
-            if complete and step.updater is not None and parameter not in step.weights_on_host:
+            complete = hooks.progress.final_backward and _torch.backward_id() == hooks.progress.backward_id
+            if (
+                complete
+                and hooks.progress.updater is not None
+                and parameter not in hooks.placement.weights_on_host
+            ):
                 taken.add(parameter)
-                step.updater.take(parameter)
+                hooks.progress.updater.take(parameter)
 
         @contextmanager
         def hooked() -> Iterator[None]:
             taken.clear()
-            hooks = [p.register_post_accumulate_grad_hook(update) for p in early if p.requires_grad]
+            handles = [p.register_post_accumulate_grad_hook(update) for p in early if p.requires_grad]
             try:
                 yield
             finally:
-                for hook in hooks:
-                    hook.remove()
+                for handle in handles:
+                    handle.remove()
 
-        step.around_step.append(hooked)
+        hooks.around_step.append(hooked)
 
     def describe(self, analysis: Analysis) -> str:
         return "Updates each weight once its gradient is complete. Such a step cannot be retried."
@@ -75,7 +82,7 @@ def _obstacle(analysis: Analysis) -> str:
     workload = analysis.workload
     if workload.max_grad_norm is not None:
         return "clipping by the global norm needs every gradient before the first update"
-    if workload.on_gradients is not None or _torch.has_step_hooks(workload.optimizer):
+    if workload.on_gradients is not None or has_step_hooks(workload.optimizer):
         return "your hook expects to see every gradient before the update"
     if analysis.ranks > 1:
         return "the gradients have not been reduced across ranks yet"

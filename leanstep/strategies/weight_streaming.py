@@ -15,11 +15,17 @@ from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import Event, size_of
 from leanstep.core import tracer
-from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward
-from leanstep.runtime.step import Step
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.weak import weakly
-from leanstep.strategies.base import Declined, Strategy, counted, require_host, require_slices
+from leanstep.strategies.base import (
+    Declined,
+    Strategy,
+    counted,
+    require_host,
+    require_slices,
+)
 from leanstep.strategies.recomputation.blocks import Recomputation
 from leanstep.units import format_size
 
@@ -29,9 +35,14 @@ _SMALLEST_SHARE = 0.01  # of a block's weights: norms and biases stay on the dev
 
 @dataclass(frozen=True)
 class WeightStreaming(Strategy):
+    """ZeRO-Infinity's parameter offload. Weights cross the link for both passes, and blocks run twice."""
+
     name = "weight_streaming"
-    role = "dial"
-    layer = 2
+    role = "graded"
+    claims = frozenset({Resource.WEIGHTS, Resource.GRADIENT_STORAGE})
+    lowers = frozenset({"weights"})
+    uses_host = True
+    layer = Layer.WEIGHTS
     helps_evaluation = True
     places_state = True
     penalty = 1.1  # the model is no longer on the device between steps
@@ -59,28 +70,28 @@ class WeightStreaming(Strategy):
         sizes = [sum(map(size_of, _weights(block, analysis))) for block in self._chosen(analysis)]
         return sum(sizes) + (0 if self.prefetch else max(sizes, default=0))
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
+    def obstacle(self, analysis: Analysis) -> str:
         if analysis.ranks > 1:
             return "gradients on the host cannot be reduced across ranks"
         return next(filter(None, map(analysis.partitioner.obstacle, self._chosen(analysis))), "")
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         blocks = self._chosen(analysis)
         weights = {block: _weights(block, analysis) for block in blocks}
         calls = sorted(
             (call.start, i) for i, block in enumerate(blocks) for call in analysis.partitioner.calls_of(block)
         )
-        streamer = _Streamer(step, weights, [blocks[i] for _, i in calls] if self.prefetch else [])
-        step.around_micro_batch.append(streamer.micro_batch)
+        streamer = _Streamer(hooks, weights, [blocks[i] for _, i in calls] if self.prefetch else [])
+        hooks.around_pass.append(streamer.micro_batch)
         # Backward needs the weights again, and recomputing is what lets them go in between.
-        recomputation = Recomputation(step, self.name)
+        recomputation = Recomputation(hooks, self.name)
         for block in blocks:
-            step.wrap(block, lambda forward, block=block: partial(streamer.run, block, forward))  # type: ignore[misc]
+            hooks.wrap(block, lambda forward, block=block: partial(streamer.run, block, forward))  # type: ignore[misc]
             recomputation.add(block, analysis.effects(block))
-            step.weights_on_host.update(weights[block])
-        if any(p.requires_grad for p in step.weights_on_host):
+            hooks.placement.weights_on_host.update(weights[block])
+        if any(p.requires_grad for p in hooks.placement.weights_on_host):
             require_slices(analysis)
-            step.update.in_parts = True
+            hooks.update.in_parts = True
 
     def describe(self, analysis: Analysis) -> str:
         blocks = self._chosen(analysis)
@@ -90,10 +101,8 @@ class WeightStreaming(Strategy):
             f"and recomputes those {counted(len(blocks), 'block')}."
         )
 
-    def halves(self) -> Sequence[Self]:
-        blocks = self.blocks or []
-        middle = len(blocks) // 2
-        return [replace(self, blocks=half) for half in (blocks[:middle], blocks[middle:])] if middle else []
+    def suspects(self) -> list[str]:
+        return self.blocks or []
 
 
 def _blocks(analysis: Analysis) -> list[Block]:
@@ -108,8 +117,8 @@ def _weights(block: Block, analysis: Analysis) -> list[Tensor]:
 
 
 class _Streamer:
-    def __init__(self, step: Step, weights: dict[Block, list[Tensor]], order: list[Block]) -> None:
-        self.step, self.backend, self._weights, self._order = step, step.backend, weights, order
+    def __init__(self, hooks: Hooks, weights: dict[Block, list[Tensor]], order: list[Block]) -> None:
+        self.hooks, self.backend, self._weights, self._order = hooks, hooks.backend, weights, order
         self._homes = {
             block: [
                 (_torch.own_parameters(module), name, parameter)
@@ -188,14 +197,14 @@ class _Streamer:
                 table[name] = parameter
 
     def _updates(self, parameter: Tensor) -> bool:
-        return self.step.final_backward and parameter in self.step.updated_early
+        return self.hooks.progress.final_backward and parameter in self.hooks.update.early
 
     def _trim(self, limit: int | None = None) -> None:
-        if (updater := self.step.updater) is not None:
+        if (updater := self.hooks.progress.updater) is not None:
             updater.in_flight.trim(updater.backlog_bytes if limit is None else limit)
 
     def _receive(self, parameter: Tensor, gradient: Tensor) -> None:
-        backend, updater = self.backend, self.step.updater
+        backend, updater = self.backend, self.hooks.progress.updater
         assert updater is not None
         self._open_uses[parameter] -= 1
         if gradient.stride() != parameter.stride():

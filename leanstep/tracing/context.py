@@ -1,6 +1,5 @@
 """Where a planned step is tried out: on tensors without data, or else for real with everything put back."""
 
-import copy
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,17 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from leanstep.backends.backend import Backend
 from leanstep.core import trees
 from leanstep.core.figures import Source
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Trace
-from leanstep.runtime.attributes import Attributes
-from leanstep.runtime.optimizer_state import extra_state, keep_tables, state_holders
 from leanstep.runtime.placement import move_model, move_state
-from leanstep.runtime.snapshot import Effects, Snapshot, SnapshotScope
+from leanstep.runtime.snapshot import preserved
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import fake_like, is_fake
 from leanstep.tracing.recorder import record
@@ -58,66 +54,13 @@ class MeasuringContext(TracingContext):
     def traced(self, workload: Workload, *, attribute: bool = False) -> Iterator[TracedRun]:
         if self.backend.is_accelerator:
             gc.collect()  # a step that ran out of memory leaves its tensors in cycles
-        where, optimizer, parameters = self.backend.device, workload.optimizer, workload.parameters()
-        weights = [parameter.detach().to("cpu", copy=True) for parameter in parameters]
-        restore_optimizer = _kept_on_host(optimizer)
-        with untouched(workload, where):
+        where, model, optimizer = self.backend.device, workload.model, workload.optimizer
+        move_model(model, workload.parameters(), where)
+        with preserved(workload, where, updates=True):
             move_state(optimizer, where)
             batch = trees.map_tensors(lambda t: t.to(where, copy=True), workload.batch)
-            try:
-                with record(
-                    where, model=workload.model, optimizer=optimizer, batch=batch, attribute=attribute
-                ) as log:
-                    yield TracedRun(batch, log.trace)
-            finally:
-                for parameter, weight in zip(parameters, weights, strict=True):
-                    parameter.data.copy_(weight)
-                restore_optimizer()
-                move_state(optimizer, where, but=set(parameters))
-
-
-def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
-    """Returns what puts the optimizer back as it is now."""
-    attributes = Attributes([], extra_state(optimizer))
-    values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in attributes.tensors}
-    restore_tables, saved = keep_tables(optimizer), []
-    for holder in state_holders(optimizer):
-        states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
-        saved.append((holder.state, dict(zip(holder.state, copy.deepcopy(states), strict=True))))
-
-    def restore() -> None:
-        attributes.restore()
-        for tensor, value in values.items():
-            tensor.data.copy_(value)
-        restore_tables()
-        for table, states in saved:
-            table.update(states)
-
-    return restore
-
-
-@contextmanager
-def untouched(
-    workload: Workload, where: torch.device, *, move: bool = True, also: tuple[Tensor, ...] = ()
-) -> Iterator[None]:
-    """Buffers, attributes, random state and gradients are afterwards as they were."""
-    parameters = workload.parameters()
-    gradients = [parameter.grad for parameter in parameters]
-    if move:
-        move_model(workload.model, parameters, where)
-    modules, others = workload.reachable()
-    attributes = Attributes(modules, others, parameters=True)
-    everything = Effects(frozenset(attributes.tensors.values()), frozenset({"any"}), tensors=also)
-    snapshot = Snapshot(SnapshotScope(modules, everything, where), others)
-    try:
-        yield
-    finally:
-        snapshot.restore()
-        attributes.restore()
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = (
-                gradient if gradient is not None and gradient.device == parameter.device else None
-            )
+            with record(where, model=model, optimizer=optimizer, batch=batch, attribute=attribute) as log:
+                yield TracedRun(batch, log.trace)
 
 
 def outline(batch: Any) -> Any:

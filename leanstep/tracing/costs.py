@@ -55,7 +55,7 @@ def cost_of(call: Call, result: Any, target: Target) -> Cost:
 
 
 def _work_out(call: Call, results: list[Tensor], target: Target) -> Cost:
-    if any(tensor.is_nested or tensor.is_mkldnn for tensor in (*call.tensors, *results)):
+    if _is_opaque(call, results):
         return Cost(Operator(call.name), (), (), "")
     kernels = cuda_scratch if target.is_cuda else cpu_kernels
     stages = [
@@ -65,14 +65,20 @@ def _work_out(call: Call, results: list[Tensor], target: Target) -> Cost:
     scratch = tuple(stage for stage in stages if stage.sizes)
     estimate = kernels.ESTIMATES.get(call.name, "") if scratch else ""
     return Cost(
-        _operator(call, results, target),
+        operator_of(call, results, target),
         scratch,
         cuda_scratch.libraries_of(call) if target.is_cuda else (),
         _TRIALS if target.cudnn_benchmark and call.name == "convolution" else estimate,
     )
 
 
-def _operator(call: Call, results: list[Tensor], target: Target) -> Operator:
+def _is_opaque(call: Call, results: list[Tensor]) -> bool:
+    return any(tensor.is_nested or tensor.is_mkldnn for tensor in (*call.tensors, *results))
+
+
+def operator_of(call: Call, results: list[Tensor], target: Target) -> Operator:
+    if _is_opaque(call, results):
+        return Operator(call.name)
     if call.name in _NO_KERNEL:
         return Operator(call.name, kernels=0)
     flops = _flops(call, results)

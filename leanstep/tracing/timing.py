@@ -4,9 +4,14 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
+from leanstep import _torch
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Event, Note, Operator, Release, Trace
+from leanstep.core.trees import flat_tensors
 from leanstep.tracing.allocator import replay
+from leanstep.tracing.calls import Call, signature_of
+from leanstep.tracing.costs import operator_of
+from leanstep.tracing.target import current_target
 
 _VIEW_SHARE = 0.3  # of the host's time for an operator that launches a kernel
 _KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
@@ -40,6 +45,16 @@ def work_seconds(operator: Operator, hardware: Hardware) -> float:
     rate = hardware.tf32_flops or rate if operator.unit == "tf32" else rate
     seconds = max(operator.flops / rate, operator.bytes_moved / hardware.memory_bandwidth)
     return seconds * _slowdown(operator.name) if hardware.is_cuda else seconds
+
+
+def operator_seconds(op: Any, args: Any, kwargs: Any, result: Any, hardware: Hardware) -> float:
+    """The time of one call that a dispatch mode has seen, on its own."""
+    if op.is_view:
+        return 0.0
+    target = current_target(hardware.is_cuda, hardware.capability)
+    with _torch.unobserved():
+        operator = operator_of(Call(signature_of(op), args, kwargs), flat_tensors(result), target)
+    return max(work_seconds(operator, hardware), hardware.seconds_per_operator)
 
 
 def _last_step(events: list[Event]) -> int:

@@ -7,15 +7,15 @@ from typing import Any, Protocol
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.faults import PlanViolation
 from leanstep.runtime.blocks import CALL_SECONDS, Block, Forward
+from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.snapshot import Effects, Snapshot, SnapshotScope
-from leanstep.runtime.step import Step
 
 
 class Memo(Protocol):
@@ -46,29 +46,44 @@ def without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(cached)
 
 
+class _Recomputed:
+    def __init__(self, run: Callable[..., Any]) -> None:
+        self._run = run
+
+    def __call__(self, forward: Forward) -> Forward:
+        return partial(self._run, forward)
+
+
+def recomputed_modules(hooks: Hooks) -> set[nn.Module]:
+    """The modules inside blocks that are recomputed already."""
+    blocks = [
+        b for b, wrappers in hooks.wrappers.items() if any(isinstance(w, _Recomputed) for w in wrappers)
+    ]
+    return {module for block in blocks for module in block.modules()}
+
+
 class Recomputation:
     """Recomputes blocks of one step."""
 
-    def __init__(self, step: Step, strategy: str, memo: Callable[[], Memo] | None = None) -> None:
-        self.step, self.strategy, self.memo = step, strategy, memo
+    def __init__(self, hooks: Hooks, strategy: str, memo: Callable[[], Memo] | None = None) -> None:
+        self.hooks, self.strategy, self.memo = hooks, strategy, memo
         self._calls: list[_Call] = []
-        step.around_micro_batch += [without_autocast_cache, self._micro_batch]
+        hooks.around_pass += [without_autocast_cache, self._micro_batch]
 
     def add(self, block: Block, effects: Effects) -> None:
         scopes: list[SnapshotScope] = []
-        self.step.recomputed |= block.modules()
         inner = [module for module in block.modules() if module is not block.module]
-        self.step.assume(self.strategy, "the forward hooks", lambda: _torch.count_forward_hooks(inner))
+        self.hooks.assume(self.strategy, "the forward hooks", lambda: _torch.count_forward_hooks(inner))
 
         def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             if not scopes:  # not before the model has been placed
-                scopes.append(SnapshotScope(block.named_modules(), effects, self.step.backend.device))
+                scopes.append(SnapshotScope(block.named_modules(), effects, self.hooks.backend.device))
             self._calls.append(call := _Call(self, block, forward, scopes[0]))
             return call.run(args, kwargs)
 
-        self.step.wrap(block, lambda forward: partial(run, forward))
+        self.hooks.wrap(block, _Recomputed(run))
 
     @contextmanager
     def _micro_batch(self) -> Iterator[None]:
@@ -104,9 +119,9 @@ class _Call:
         self._versions: list[tuple[Tensor, int]] = []
         self._snapshot: Snapshot | None = None
         self._memo = owner.memo() if owner.memo else None
-        kinds = {"cpu", owner.step.backend.device.type}
+        kinds = {"cpu", owner.hooks.backend.device.type}
         self._autocast = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
-        self.step = owner.step
+        self.hooks = owner.hooks
         self.open_slots, self.running = 0, True
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -136,13 +151,13 @@ class _Call:
                 self.forget()
 
     def _keep(self, tensor: Tensor) -> _Input:
-        value, stash = tensor.detach(), self.step.stash
+        value = tensor.detach()
         if self._scope.effects.inputs:
             value = value.clone()
         if tensor.grad_fn is not None:
             tracer.label(value, "activations")
-        if stash is not None:
-            return _Input(stash(value), tensor.requires_grad)
+        if outer := _torch.saved_tensor_hooks():  # an input is saved as any other tensor would be
+            return _Input(partial(outer[1], outer[0](value)), tensor.requires_grad)
         self._versions.append((value, _torch.version(value)))
         return _Input(lambda: value, tensor.requires_grad)
 
@@ -181,7 +196,7 @@ class _Call:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             args, kwargs = self._remade_arguments()
-            stack.enter_context(self._snapshot.revisited(again=not self.step.own_backward))
+            stack.enter_context(self._snapshot.revisited(again=not self.hooks.progress.own_backward))
             stack.enter_context(saved_tensors_hooks(fill, self._never))
             if self._memo is not None:
                 stack.enter_context(self._memo.replaying())
@@ -214,7 +229,7 @@ def _unpack(slot: _Slot) -> Tensor:
         slot.call.recompute()
     tensor = slot.tensor
     assert tensor is not None
-    if not slot.call.step.own_backward:
+    if not slot.call.hooks.progress.own_backward:
         slot.tensor = None  # a gradient taken inside the loss keeps the graph, and the slot with it
     return tensor
 

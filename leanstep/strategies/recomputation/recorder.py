@@ -18,7 +18,7 @@ from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.attributes import RandomState, torch_generators
-from leanstep.runtime.step import Step
+from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.recomputation.blocks import without_autocast_cache
 from leanstep.strategies.recomputation.segments import (
     Diverged,
@@ -38,14 +38,14 @@ _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn"}  # their dropout has a generator of
 
 
 class OperatorRecomputation:
-    """Gives each micro-batch of a step a tape of its own."""
+    """Gives each micro-batch of a step a recorder of its own."""
 
-    def __init__(self, step: Step, strategy: str, ratio: float, most_saves: float) -> None:
-        self._new_recorder = partial(OperatorRecorder, step.backend.device, strategy, ratio, most_saves)
+    def __init__(self, hooks: Hooks, strategy: str, ratio: float, most_saves: float) -> None:
+        self._new_recorder = partial(OperatorRecorder, hooks.backend.device, strategy, ratio, most_saves)
         self._recorder: OperatorRecorder | None = None
-        step.around_micro_batch += [without_autocast_cache, self._micro_batch]
-        step.around_forward.append(self._forward)
-        step.has_modes = True
+        hooks.around_pass += [without_autocast_cache, self._micro_batch]
+        hooks.around_forward.append(self._forward)
+        hooks.has_modes = True
 
     @contextmanager
     def _micro_batch(self) -> Iterator[None]:

@@ -1,9 +1,9 @@
 """Recompute blocks during backward, instead of keeping what they save."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor
@@ -11,13 +11,13 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.core import tracer
-from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.attributes import RandomState, torch_generators
 from leanstep.runtime.blocks import Block
-from leanstep.runtime.step import Step
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted
-from leanstep.strategies.recomputation.blocks import Recomputation
+from leanstep.strategies.recomputation.blocks import Recomputation, recomputed_modules
 from leanstep.strategies.recomputation.recorder import OperatorRecomputation
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
@@ -25,15 +25,19 @@ _MOST_LEVELS = 96
 _MODE_SLOWDOWN = 3.0
 _SEGMENT_RATIOS = (2, 3, 5, 8, 12, 20, 32)
 _SHARES = 16
-# These move or free tensors behind the operators' back, or hide the operators.
-_WITHOUT_SEGMENTS = ("activation_offload", "weight_streaming", "fsdp", "compile")
 
 
 @dataclass(frozen=True)
 class ActivationCheckpointing(Strategy):
+    """Gradient checkpointing (Chen et al., 2016). What is recomputed runs its forward pass twice.
+
+    `torch.utils.checkpoint` is not used, since it would change buffers and attributes twice as well.
+    """
+
     name = "activation_checkpointing"
-    role = "dial"
-    layer = 3
+    role = "graded"
+    lowers = frozenset({"activations"})
+    layer = Layer.RECOMPUTATION
 
     blocks: list[str] | None = None  # None: every block that is found
     keep_products: bool | None = None  # redo only the cheap operators
@@ -79,20 +83,27 @@ class ActivationCheckpointing(Strategy):
     def _blocks(self, analysis: Analysis) -> list[Block]:
         return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
 
-    def conflict(self, plan: Plan, analysis: Analysis) -> str:
+    def needs(self) -> Collection[Resource]:
+        # Runs of operators are replayed on the very tensors that the operators saw.
+        return (
+            ()
+            if self.segment_ratio is None
+            else {Resource.SAVED_TENSORS, Resource.WEIGHTS, Resource.OPERATORS}
+        )
+
+    def obstacle(self, analysis: Analysis) -> str:
         if self.segment_ratio is not None:
-            other = next((name for name in _WITHOUT_SEGMENTS if name in plan), None)
-            return f"runs of operators cannot be recomputed together with {other}" if other else ""
+            return ""
         return next(filter(None, map(analysis.partitioner.obstacle, self._blocks(analysis))), "")
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         if self.segment_ratio is not None:
             saves = math.inf if self.share is None else self.share * len(analysis.profile.saves)
-            OperatorRecomputation(step, self.name, self.segment_ratio, saves)
+            OperatorRecomputation(hooks, self.name, self.segment_ratio, saves)
             return
-        where, taken = step.backend.device, set(step.recomputed)
+        where, taken = hooks.backend.device, recomputed_modules(hooks)
         memo = (lambda: _Products(torch_generators(where))) if self.keep_products else None
-        recomputation = Recomputation(step, self.name, memo)
+        recomputation = Recomputation(hooks, self.name, memo)
         for block in self._blocks(analysis):
             if block.modules().isdisjoint(taken):
                 recomputation.add(block, analysis.effects(block))
@@ -122,10 +133,8 @@ class ActivationCheckpointing(Strategy):
         obstacle = analysis.partitioner.obstacle(analysis.partitioner.root)
         return f"{text} Left out: {obstacle}." if obstacle else text
 
-    def halves(self) -> Sequence[Self]:
-        blocks = self.blocks or []
-        middle = len(blocks) // 2
-        return [replace(self, blocks=half) for half in (blocks[:middle], blocks[middle:])] if middle else []
+    def suspects(self) -> list[str]:
+        return self.blocks or []
 
 
 def _names(blocks: list[Block]) -> list[str]:

@@ -15,9 +15,10 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
 from leanstep.core.figures import Numerics
+from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.normalisers import LABEL_LOSSES, loss_arguments
-from leanstep.runtime.step import Step
 from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.sliced_loss.kernel import Lookup, Tiling
@@ -40,9 +41,12 @@ class _Pattern:
 
 @dataclass(frozen=True)
 class SlicedLoss(Strategy):
+    """Chunked cross-entropy, as in Liger and Cut Cross-Entropy. Backward makes the logits again."""
+
     name = "sliced_loss"
-    role = "switch"
-    layer = 1
+    role = "boolean"
+    lowers = frozenset({"logits"})
+    layer = Layer.OPERATORS
     helps_evaluation = True
 
     tile: int | None = None  # logits held at once
@@ -61,9 +65,9 @@ class SlicedLoss(Strategy):
         tile = _default_tile(pattern)
         return [[cls(tile), cls(tile // 8)]]
 
-    def apply(self, step: Step, analysis: Analysis) -> None:
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         pattern = analysis.fact(_find)
-        _install(step, pattern, self.tile or _default_tile(pattern), analysis.profile.looked_up)
+        _install(hooks, pattern, self.tile or _default_tile(pattern), analysis.profile.looked_up)
 
     def describe(self, analysis: Analysis) -> str:
         pattern = analysis.fact(_find)
@@ -133,9 +137,9 @@ class _Heads(TorchFunctionMode):
         return len(args) == 2 and args[1] in self._weights and args[1].requires_grad and not special
 
 
-def _gradient_sink(step: Step, tied: set[Tensor], weight: Tensor) -> Tensor | None:
+def _gradient_sink(hooks: Hooks, tied: set[Tensor], weight: Tensor) -> Tensor | None:
     """A tied table gets one gradient that the head and the embedding both add to."""
-    if not step.own_backward or step.ranks.count > 1 or _torch.has_gradient_hooks(weight):
+    if not hooks.progress.own_backward or hooks.reducer.count > 1 or _torch.has_gradient_hooks(weight):
         return None
     if weight.grad is None and weight in tied:
         weight.grad = tracer.label(torch.zeros_like(weight), "gradients")
@@ -143,24 +147,25 @@ def _gradient_sink(step: Step, tied: set[Tensor], weight: Tensor) -> Tensor | No
 
 
 def _install(
-    step: Step, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[Head] | None = None
+    hooks: Hooks, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[Head] | None = None
 ) -> None:
-    sink = weakly(_gradient_sink, step, tied)
-    tiling = Tiling(tile, torch.float32, step.backend.hardware.is_cuda, sink)
+    sink = weakly(_gradient_sink, hooks, tied)
+    fuse = hooks.eager.compiled if Resource.OPERATORS in hooks.claims else None
+    tiling = Tiling(tile, torch.float32, hooks.backend.hardware.is_cuda, sink, fuse=fuse)
 
     def mode() -> _Heads:
-        return _Heads(step.ranks.in_use(pattern.weights), replace(tiling, fuse=step.fuse), heads)
+        return _Heads(hooks.reducer.in_use(pattern.weights), tiling, heads)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with mode():
             return forward(*args, **kwargs)
 
-    for name, module in step.workload.model.named_modules():
+    for name, module in hooks.model.named_modules():
         if module in pattern.users:
-            step.wrap(Block(name, module), lambda forward: partial(run, forward))
+            hooks.wrap(Block(name, module), lambda forward: partial(run, forward))
     if None in pattern.users:
-        step.around_forward.append(mode)
-        step.has_modes = True
+        hooks.around_forward.append(mode)
+        hooks.has_modes = True
 
 
 class _Search(TorchFunctionMode):
@@ -213,21 +218,21 @@ def _find(analysis: Analysis) -> _Pattern:
         for name, module in workload.model.named_modules()
     }
     with (
-        analysis.world(workload.batch) as run,
+        analysis.dry_run(workload.batch) as run,
         torch.enable_grad(),
         analysis.profile.sparing(),
         patched(wrapped_forwards(wrappers)),
     ):
-        run.step.forward(run.batch, search)
+        run.passes.forward(run.batch, search)
     if not pattern.weights:
         return pattern
     pattern.users = set().union(*(search.users[weight] for weight in pattern.weights))
     heads: list[Head] = []
-    with analysis.world(workload.batch) as run, torch.enable_grad(), analysis.profile.sparing():
-        _install(run.step, pattern, _LARGEST_TILE, set(), heads)
-        with patched(wrapped_forwards(run.step.wrappers)):
+    with analysis.dry_run(workload.batch) as run, torch.enable_grad(), analysis.profile.sparing():
+        _install(run.hooks, pattern, _LARGEST_TILE, set(), heads)
+        with patched(wrapped_forwards(run.hooks.wrappers)):
             try:
-                run.step.forward(run.batch)
+                run.passes.forward(run.batch)
             except PlanViolation as violation:
                 pattern.obstacle = str(violation)
     if use := next((head.computed_for for head in heads if head.computed_for), ""):

@@ -1,25 +1,18 @@
 """Turn a script's own accumulation into one optimisation batch, if that is the same training."""
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
-
-import torch
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import Unsplittable
-from leanstep.analysis.world import DryRun
-from leanstep.backends.backend import Backend
 from leanstep.core.hardware import Hardware
+from leanstep.core.options import Options
 from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.splitting import Split
-from leanstep.runtime.step import Step
-from leanstep.runtime.workload import Workload
 from leanstep.targets.script.capture import Captured
 from leanstep.targets.script.slicing import UnsupportedError
-from leanstep.tracing.simulation import simulate, without_data
+from leanstep.tracing.context import TracingContext
+from leanstep.tracing.simulation import without_data
 
 
 def join_pieces(step: Captured, hardware: Hardware) -> tuple[Captured, list[str]]:
@@ -74,20 +67,10 @@ def _exact_split(step: Captured, hardware: Hardware) -> Split:
         raise UnsupportedError(f"{start}: each reads the {carried[0]} of the one before")
     with without_data(hardware):
         workload = replace(step, pieces=max(step.pieces, 2)).workload()
-    split = analysis_of(workload, hardware).split
+    traits = OptimizerTraits("it is not stepped here")
+    split = Analysis(workload, TracingContext(hardware), traits, Options()).split
     if isinstance(split, Unsplittable):
         raise UnsupportedError(f"{start}: {split.reason}")
     if any(split.axes.values()):
         raise UnsupportedError(f"{start}: its batches do not have their rows first")
     return split
-
-
-def analysis_of(workload: Workload, hardware: Hardware) -> Analysis:
-    traits = OptimizerTraits("it is not stepped here")
-
-    @contextmanager
-    def world(batch: Any) -> Iterator[DryRun]:
-        with simulate(replace(workload, batch=batch), hardware) as simulation:
-            yield DryRun(Step(workload, Backend(hardware, torch.device("cpu")), traits), simulation.batch)
-
-    return Analysis(workload, hardware, world, traits, can_probe=False)

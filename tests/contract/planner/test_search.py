@@ -9,10 +9,11 @@ import leanstep
 from benchmarks.predicted import build
 from leanstep.backends.backend import Backend
 from leanstep.backends.cards import find_card
+from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.core.trace import Allocation, Release, Trace
 from leanstep.planner.budget import Limits
-from leanstep.planner.planner import Options, Planner
+from leanstep.planner.planner import Planner
 from leanstep.tracing.allocator import replay
 from leanstep.units import GIB, MIB
 

@@ -77,4 +77,4 @@ def test_layers_that_the_user_compiled_stay_compiled_in_a_tight_budget(graphs):
     reference = plain(CASE, measure=True)
     run = lean(case, budget=int(0.8 * reference.peak))
     assert reference.error(run) < 1e-4
-    assert "compile" in run.trainer._runner.record.decision.plan and graphs
+    assert "compile" in run.trainer._controller.record.decision.plan and graphs

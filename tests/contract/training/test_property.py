@@ -1,8 +1,8 @@
 """Random models, losses and budgets: never a wrong result, and never more than the budget."""
 
 import random
+from collections import Counter
 
-import pytest
 from torch import nn
 
 from leanstep import DoesNotFitError
@@ -20,8 +20,12 @@ LAYERS = [
 QUADRATIC = {"contrastive", "ranking"}
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_no_wrong_result_and_no_overrun(seed):
+def test_no_wrong_result_no_overrun_and_few_refusals():
+    outcomes = Counter(outcome(seed) for seed in range(24))
+    assert outcomes["the same weights"] >= 19, outcomes
+
+
+def outcome(seed):
     draw = random.Random(seed)
     name = draw.choice([*EXACT, *(name for name in COUPLED if name not in QUADRATIC)])
     rows, width, depth = draw.randrange(200, 700), draw.choice([16, 24, 40]), draw.randint(2, 4)
@@ -41,10 +45,12 @@ def test_no_wrong_result_and_no_overrun(seed):
     try:
         run = lean(case, steps=4, optimizer=optimizer, budget=budget, max_grad_norm=1.0, measure=True)
     except DoesNotFitError as error:
-        assert error.report.chosen.peak_allocated_bytes > 0.95 * budget
-        return
-    assert run.peak <= budget
-    if reference.error(run) >= 1e-3:
-        cut = row(run.trainer.report(), "gradient_accumulation")
-        assert (cut.status, cut.numerics) == ("chosen", "other_random_draws")
-        assert name in EXACT
+        assert error.report.chosen.peak_allocated_bytes > 0.95 * budget, seed
+        return "refused"
+    assert run.peak <= budget, seed
+    if reference.error(run) < 1e-3:
+        return "the same weights"
+    split = row(run.trainer.report(), "gradient_accumulation")
+    assert (split.status, split.numerics) == ("chosen", "other_random_draws") and name in EXACT, seed
+    assert reference.error(run) < 0.5, seed  # other dropout masks move the weights only a little
+    return "other draws"

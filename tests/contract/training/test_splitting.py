@@ -128,7 +128,7 @@ def test_pieces_get_the_right_weights(name):
     reference, run = plain(case, steps=4), lean(case, steps=4, plan=CUT)
     assert reference.error(run) < 1e-4
     assert run.losses == pytest.approx(reference.losses, rel=1e-5)
-    assert "gradient_accumulation" in run.trainer._runner.record.decision.plan
+    assert "gradient_accumulation" in run.trainer._controller.record.decision.plan
 
 
 @pytest.mark.parametrize("name", COUPLED)

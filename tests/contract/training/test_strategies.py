@@ -57,7 +57,7 @@ def test_weights_match_and_the_peak_is_as_predicted(names, references):
     assert run.losses == pytest.approx(references[lowered].losses, rel=1e-3 if lowered else 1e-5)
     if {"activation_offload", "weight_streaming"}.intersection(names):
         return  # their buffers outlive the step, unseen here; the GPU tests compare their peaks
-    predicted = run.trainer._runner.record.prediction().peak_allocated_bytes
+    predicted = run.trainer._controller.record.prediction().peak_allocated_bytes
     assert run.peak == pytest.approx(predicted, rel=0.1 if lowered else 0.04)
 
 

@@ -188,8 +188,8 @@ def test_cards_lists_every_card(command):
 
 
 def test_bench_measures_each_row_and_survives_a_killed_one(command):
-    dies = "\n    if not marks.simulated() and len(batch[0]) == 1024:\n        os.kill(os.getpid(), 9)"
-    source = "import os\nfrom leanstep import marks\n" + WORKLOAD
+    dies = "\n    if not tracer.simulated() and len(batch[0]) == 1024:\n        os.kill(os.getpid(), 9)"
+    source = "import os\nfrom leanstep.core import tracer\n" + WORKLOAD
     arguments = (*EXACT, "--budget", "3MiB", "--json")
     rows = command("bench", write(source), *arguments).report["bench"]
     assert {"baseline", "gradient_accumulation", "chosen"} <= {row["name"] for row in rows}

@@ -156,7 +156,7 @@ def train(case, plan, clip=None, budget="1GiB", verify=False):
     }
     with LeanTrainer(model, optimizer, loss_fn, **options) as trainer:
         losses = [trainer.step(share(batch)).loss.item() for batch in batches]
-        used = set(trainer._runner.record.decision.plan.strategies)
+        used = set(trainer._controller.record.decision.plan.strategies)
     assert classes == [type(module) for module in model.modules()]
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     return outcome(model, optimizer, losses) | {"used": used}

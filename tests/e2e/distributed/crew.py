@@ -20,7 +20,7 @@ _context.set_forkserver_preload(
     [
         "torch._dynamo",
         "leanstep.trainer",
-        "leanstep.distributed.member",
+        "leanstep.distributed.rank",
         "leanstep.distributed.shard_files",
         "pytest",
     ]

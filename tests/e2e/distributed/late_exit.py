@@ -10,7 +10,7 @@ import torch._dynamo  # imported once, for all the ranks
 import torch.distributed as dist
 from torch import nn
 
-import leanstep.distributed.member
+import leanstep.distributed.rank
 import leanstep.trainer
 
 

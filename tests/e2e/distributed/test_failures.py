@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import leanstep
+from leanstep.core import tracer
 from leanstep.distributed.process_group import ProcessGroup
 from tests.e2e.distributed.cases import (
     LAYOUTS,
@@ -33,13 +34,13 @@ def arm(module, phase, action):
     pending = [action] if dist.get_rank() == dist.get_world_size() - 1 else []
 
     def fire(*_):
-        if pending and not leanstep.marks.simulated():
+        if pending and not tracer.simulated():
             pending.pop()()
 
     def hook(_, __, output):
         if phase == "forward":
             fire()
-        elif output.requires_grad and pending and not leanstep.marks.simulated():
+        elif output.requires_grad and pending and not tracer.simulated():
             output.register_hook(fire)
 
     module.register_forward_hook(hook)
@@ -55,7 +56,7 @@ def survive(layout, phase):
         losses = [trainer.step(batches[0]).loss.item()]
         arm(trainer.model.layers[2][1], phase, run_out_of_memory)
         losses += [trainer.step(batch).loss.item() for batch in batches[1:]]
-        plan = trainer._runner.record.decision.plan
+        plan = trainer._controller.record.decision.plan
     return outcome(trainer.model, trainer.optimizer, losses) | {"plan": plan, "warnings": warnings}
 
 

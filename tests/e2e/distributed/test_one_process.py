@@ -52,7 +52,7 @@ def compare(label, plan, device, others=0, **size):
     trainer = leanstep.LeanTrainer(model, optimizer, loss_fn, "8GiB", device=device, plan=plan, verify=False)
     for _ in range(3):
         trainer.step(batches[0])
-    predicted = trainer._runner.record.prediction().peak_allocated_bytes
+    predicted = trainer._controller.record.prediction().peak_allocated_bytes
     measured = trainer.peak_bytes - others
     print(
         f"{label} {', '.join(plan)}: predicted {predicted / MIB:.1f} MiB, measured {measured / MIB:.1f} MiB"

@@ -9,9 +9,9 @@ from torch import nn
 import leanstep
 from leanstep.backends.backend import Backend
 from leanstep.backends.cards import find_card
-from leanstep.distributed.planner import SharedPlanner
+from leanstep.core.options import Options
 from leanstep.planner.budget import Limits
-from leanstep.planner.planner import Options
+from leanstep.planner.planner import Planner
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.simulation import without_data
 from leanstep.units import GIB, MIB
@@ -39,7 +39,7 @@ def peaks(plan, rows):
     with leanstep.LeanTrainer(model, optimizer, loss_fn, "1GiB", plan=plan, verify=False) as trainer:
         for batch in batches:
             trainer.step(batch)
-        return trainer._runner.record.prediction().peak_allocated_bytes, trainer.peak_bytes
+        return trainer._controller.record.prediction().peak_allocated_bytes, trainer.peak_bytes
 
 
 LEAN = {
@@ -66,7 +66,7 @@ def train_within(budgets, reports):
         # Only one rank asks, as a script that prints it would.
         report = trainer.report().to_dict() if trainer.is_main and reports else None
         losses.append(trainer.step(share(batches[-1])).loss.item())
-        plan, peak = trainer._runner.record.decision.plan, trainer.peak_bytes
+        plan, peak = trainer._controller.record.decision.plan, trainer.peak_bytes
     return outcome(model, optimizer, losses) | {"plan": plan, "peak": peak, "report": report}
 
 
@@ -127,7 +127,7 @@ def test_weights_that_the_loss_holds_itself_are_never_sharded():
         return loss_fn(model, batch) + held.square().sum()
 
     workload = Workload(model, optimizer, penalised, batches[0])
-    planner = SharedPlanner(workload, Backend(find_card("h100")), Options("no", ranks=4))
+    planner = Planner(workload, Backend(find_card("h100")), Options("no", ranks=4))
     assert "reference of its own" in planner.predictor.outcome(leanstep.Plan({"fsdp": {}})).error
 
 
@@ -135,7 +135,7 @@ def test_with_room_to_spare_gradients_are_sent_during_backward():
     hardware = find_card("h100")
     with without_data(hardware):
         model, optimizer, loss_fn, batches = wide(rows=4096, width=4096, depth=3, steps=1)
-    planner = SharedPlanner(
+    planner = Planner(
         Workload(model, optimizer, loss_fn, batches[0]), Backend(hardware), Options("no", ranks=4)
     )
     assert set(planner.decide(Limits(70 * GIB), {}).plan.strategies) == {"lean_update", "ddp"}

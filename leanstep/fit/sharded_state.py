@@ -15,14 +15,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from leanstep.backends.backend import HOST
 from leanstep.core.errors import RankError, StateError
-from leanstep.distributed.shards import HOST, by_rows
-from leanstep.fit import state
+from leanstep.fit import randomness, state
 from leanstep.fit.packing import unpack
 from leanstep.fit.store import TRAINING, read_state
-
-if TYPE_CHECKING:
-    pass
 
 if TYPE_CHECKING:
     from leanstep.distributed.layout import JobLayout
@@ -38,6 +35,11 @@ def save(directory: Path, stateful: Stateful, extra: Mapping[str, Any], layout: 
         _remove_folders(directory, lambda name: True)
         return
     job = layout.job
+    own = {
+        "random": randomness.capture(_generators(layout)),
+        "loader": extra["position"]["parts"].get("loader"),
+    }
+    extra = {**extra, "ranks": job.gather("saving", own)}
     with _together(job, "saving"):
         folder = directory / job.gather("saving", f"leanstep-shards-{secrets.token_hex(6)}")[0]
         try:
@@ -55,6 +57,7 @@ def save(directory: Path, stateful: Stateful, extra: Mapping[str, Any], layout: 
 
 def _write_shards(folder: Path, model: nn.Module, layout: "JobLayout") -> dict[str, Any]:
     from leanstep.distributed import shard_files
+    from leanstep.distributed.shards import by_rows
 
     shards, originals = layout.shards, layout.workload.originals
     names = {originals.get(parameter, parameter): name for name, parameter in model.named_parameters()}
@@ -88,7 +91,7 @@ def _remove_folders(directory: Path, is_stale: Callable[[str], bool]) -> None:
 
 
 def load(directory: Path, stateful: Stateful, layout: "JobLayout | None") -> dict[str, Any]:
-    """Returns `extra`. Weights come back whole, and sharded optimizer state as this rank's rows."""
+    """Load a state, and return its `extra`. Weights come back whole, sharded state as this rank's rows."""
     with _together(layout.job, "loading") if layout else nullcontext():
         if layout is not None:
             layout.make_whole(with_state=False)
@@ -106,7 +109,18 @@ def load(directory: Path, stateful: Stateful, layout: "JobLayout | None") -> dic
             stateful["optimizer"].state[parameters[name]][entry] = tensor
             if layout is not None:
                 layout.shards.states[parameters[name]] = parameters[name].shape
+    if layout is not None and len(extra.get("ranks", ())) == layout.job.count:  # or all take the main rank's
+        own = extra["ranks"][layout.job.rank]
+        randomness.restore(_generators(layout), own["random"])
+        if own["loader"] is not None:
+            extra["position"]["parts"]["loader"] = own["loader"]
     return extra
+
+
+def _generators(layout: "JobLayout") -> dict[str, Any]:
+    return randomness.global_generators(layout.job.where) | randomness.module_generators(
+        layout.workload.model
+    )
 
 
 def _read_shards(

@@ -65,7 +65,7 @@ def reference():
 def test_weights_and_peak_under_each_strategy_and_pair(plan, reference):
     run = on_gpu(lean, CASE, plan=plan, measure=True)
     assert reference.error(run) < 1e-3
-    predicted = run.trainer._runner.record.prediction().peak_allocated_bytes
+    predicted = run.trainer._controller.record.prediction().peak_allocated_bytes
     # cuBLAS's workspaces were there before the step.
     assert run.peak == pytest.approx(predicted - 65 * MIB, rel=0.05, abs=6 * MIB)
 
@@ -76,7 +76,7 @@ def test_runs_of_operators_replay_dropout_at_the_predicted_peak(autocast):
     plan = {"activation_checkpointing": {"segment_ratio": 5}}
     run = on_gpu(lean, case, plan=plan, mixed_precision="bf16" if autocast else "no", measure=True)
     assert on_gpu(plain, case, autocast=autocast).error(run) < (0.05 if autocast else 1e-3)
-    predicted = run.trainer._runner.record.prediction().peak_allocated_bytes
+    predicted = run.trainer._controller.record.prediction().peak_allocated_bytes
     assert run.peak == pytest.approx(predicted - 65 * MIB, rel=0.05, abs=6 * MIB)
 
 
@@ -131,7 +131,7 @@ def test_lower_precision_stays_close(precision):
     plan = {"sliced_loss": {}, "gradient_accumulation": {"pieces": 2}, "activation_checkpointing": {}}
     run = on_gpu(lean, CASE, optimizer=sgd, plan=plan, mixed_precision=precision)
     assert reference.error(run) < 0.03
-    assert 0 < run.trainer._runner.chooser.verification.precision_difference < 0.03
+    assert 0 < run.trainer._controller.chooser.verification.precision_difference < 0.03
 
 
 def test_resuming_under_another_plan(tmp_path):
@@ -184,14 +184,14 @@ def test_a_real_failure_in_each_phase_ends_in_the_right_weights(phase, caplog, m
         "backward": lambda: run.model[4].body[0].weight.register_hook(hog),
         "update": lambda: run.optimizer.register_step_pre_hook(hog),
     }
-    hook, recover = hooks[phase](), run.trainer._runner._recover
+    hook, recover = hooks[phase](), run.trainer._controller._recover
 
     def let_go(*arguments):
         hog.held.clear()
         hook.remove()
         recover(*arguments)
 
-    monkeypatch.setattr(run.trainer._runner, "_recover", let_go)
+    monkeypatch.setattr(run.trainer._controller, "_recover", let_go)
     hog.armed = True
     with caplog.at_level(logging.WARNING, "leanstep"):
         for step in (2, 3):
@@ -208,7 +208,7 @@ def test_memory_that_stays_taken_leads_to_a_tighter_plan(reference):
         run.trainer.step(CASE()[1](step))
     del taken
     assert reference.error(run) < 1e-3
-    assert run.trainer._runner.record.decision.need < 400 * MIB
+    assert run.trainer._controller.record.decision.need < 400 * MIB
 
 
 def test_garbage_takes_none_of_the_budget_and_live_tensors_are_named():
@@ -218,7 +218,7 @@ def test_garbage_takes_none_of_the_budget_and_live_tensors_are_named():
         on_gpu(lean, CASE, steps=1, budget="1GiB", plan=FUSED)
     del cycle
     run = on_gpu(lean, CASE, steps=1, budget="1GiB", plan=FUSED)
-    assert run.trainer._runner.record.decision.limits.taken < 100 * MIB
+    assert run.trainer._controller.record.decision.limits.taken < 100 * MIB
 
 
 def test_a_half_applied_update_stops_training():
@@ -262,7 +262,7 @@ def test_a_step_that_must_be_measured_is_planned_under_the_cap(wrapped):
     reference.model.cpu()
     reference.optimizer = None
     run = on_gpu(lean, case, budget=reference.peak // 2 + 90 * MIB)
-    assert run.trainer._runner.chooser.needs_values
+    assert run.trainer._controller.chooser.needs_values
     assert reference.error(run) < 1e-3
     with pytest.raises(DoesNotFitError):
         on_gpu(lean, case, budget="80MiB")

@@ -1,0 +1,18 @@
+"""A whole report: the accounting, each strategy's row, batch sizes and findings."""
+
+from leanstep.core.trace import Trace
+from leanstep.planner.planner import Decision, Planner
+from leanstep.reporting.batch_size import batch_scaling
+from leanstep.reporting.explain import explain
+from leanstep.reporting.findings import find
+from leanstep.reporting.ranks import add_ranks
+from leanstep.reporting.report import Report
+
+
+def full_report(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> Report:
+    report, baseline = explain(planner, decision, own_loop)
+    report.batch = batch_scaling(planner, decision)
+    report.findings = find(report, baseline, planner.predictor.workload)
+    if planner.options.ranks > 1:
+        add_ranks(report, planner, decision)
+    return report

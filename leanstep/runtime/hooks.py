@@ -1,0 +1,161 @@
+"""What strategies attach to a model and its optimizers. None of it needs a closure."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from leanstep import _torch
+from leanstep.backends.backend import Backend
+from leanstep.core import tracer
+from leanstep.core.faults import PlanViolation
+from leanstep.core.resources import Resource
+from leanstep.runtime.blocks import Block, Patches, Wrapper, patched, wrapped_forwards
+from leanstep.runtime.eager import Eager
+from leanstep.runtime.optimizer_traits import OptimizerTraits
+from leanstep.runtime.placement import Placement, move_model, move_state, offload
+from leanstep.runtime.reducer import NoReducer, Reducer
+from leanstep.runtime.scaling import LossScaler
+from leanstep.runtime.update import Updater, UpdateSettings, default_slice_bytes
+from leanstep.runtime.weak import weakly
+from leanstep.runtime.workload import Workload
+
+Scope = Callable[[], AbstractContextManager[Any]]
+
+
+class Layer(IntEnum):
+    """The order in which strategies are applied. A later one's wrappers go around an earlier one's."""
+
+    MODEL = auto()  # compiles or shards the model itself
+    STEP = auto()
+    OPERATORS = auto()  # swaps single operators, which a recomputation must swap too
+    WEIGHTS = auto()
+    RECOMPUTATION = auto()
+    SAVED_TENSORS = auto()
+
+
+@dataclass
+class Progress:
+    """How far the step that is running has got. The loop writes it, and strategies read it."""
+
+    updater: Updater | None = None
+    own_backward: bool = False  # the loss's backward pass is running, and not one started inside the loss
+    final_backward: bool = False  # and no other will follow before the update
+    backward_id: int = -1  # of the final one
+
+    @property
+    def has_updated(self) -> bool:
+        """Some weight has changed, so the step cannot be taken back."""
+        return self.updater is not None and self.updater.started
+
+
+class Hooks:
+    """Block wrappers, scopes and the update's settings. With none set, they are the plain loop's."""
+
+    def __init__(self, workload: Workload, backend: Backend, traits: OptimizerTraits) -> None:
+        self.model, self.optimizer = workload.model, workload.optimizer
+        self.backend, self.traits = backend, traits
+        self.parameters = workload.parameters()
+        self.claims: frozenset[Resource] = frozenset()  # of all the plan's strategies
+
+        self.around_step: list[Scope] = []
+        self.around_pass: list[Scope] = []  # one forward pass and its backward pass
+        self.around_forward: list[Scope] = []
+        self.wrappers: dict[Block, list[Wrapper]] = {}
+        self.has_modes = False  # something sees every operator
+        self.eager = Eager()
+        self.placement = Placement()
+        self.update = UpdateSettings(default_slice_bytes(self.parameters))
+        self.make_updater = Updater
+        self.scaler: LossScaler | None = None
+        self.reducer: Reducer = NoReducer()
+        self.progress = Progress()
+        self._assumptions: list[tuple[str, str, Callable[[], Any], Any]] = []
+
+    def wrap(self, block: Block, wrapper: Wrapper) -> None:
+        self.wrappers.setdefault(block, []).append(wrapper)
+
+    def assume(self, strategy: str, what: str, observe: Callable[[], Any]) -> None:
+        """Have each step check that something is still as it was when the plan was made."""
+        self._assumptions.append((strategy, what, observe, observe()))
+
+    def arrange(self) -> None:
+        """Put weights and optimizer state in their places. Moves to the host come first, to make room."""
+        backend, placement = self.backend, self.placement
+        self.reducer.arrange()
+        offloaded = offload(placement, self.optimizer, backend)
+        if not tracer.simulated():
+            backend.use_expandable_segments(placement.expandable_segments)
+            resident = [p for p in self.parameters if p not in placement.weights_on_host]
+            move_model(self.model, resident, backend.device)
+            move_state(self.optimizer, backend.device, fused=self.update.fused, but=offloaded)
+
+    @cached_property
+    def arrangement(self) -> Any:
+        """Equal for two sets of hooks that want every tensor in the same place."""
+        return self.placement.key(), self.update.fused, type(self.reducer)
+
+    @cached_property
+    def _forwards(self) -> Patches:
+        return wrapped_forwards(self.wrappers)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Inside, the model's blocks run through their wrappers."""
+        with (
+            self.eager.forced() if self.wrappers or self.has_modes else nullcontext(),
+            patched(self._forwards),
+        ):
+            yield
+
+    def begin_step(self) -> Updater:
+        """Check the plan's assumptions, and return the updater that will take this step's gradients."""
+        for strategy, what, observe, planned in () if tracer.simulated() else self._assumptions:
+            if observe() != planned:
+                raise PlanViolation(strategy, f"{what} have changed")
+        self.progress.updater = self.make_updater(
+            self.optimizer, self.backend, self.update, self.placement, self.traits
+        )
+        return self.progress.updater
+
+    @contextmanager
+    def in_backward(self, loss: Tensor, *, last: bool) -> Iterator[None]:
+        """Encloses the backward pass of `loss`."""
+        progress = self.progress
+        progress.own_backward, progress.final_backward = True, last
+        if last and self.update.early and loss.requires_grad:
+            loss.register_hook(weakly(Hooks._note_backward, self))
+        try:
+            yield
+        finally:
+            progress.own_backward = progress.final_backward = False
+
+    def _note_backward(self, _: Tensor) -> None:
+        self.progress.backward_id = _torch.backward_id()
+
+    def gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]
+
+    def scale_gradients(self, factor: float) -> None:
+        if self.placement.weights_on_host:
+            self.backend.join()  # gradients on the host must have arrived
+        _torch.scale_all(self.gradients(), factor)
+
+    def clear_gradients(self) -> None:
+        if not self.update.set_to_none:
+            _torch.scale_all(self.gradients(), 0)
+            return
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+@contextmanager
+def entered(scopes: list[Scope]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for scope in scopes:
+            stack.enter_context(scope())
+        yield

@@ -1,0 +1,63 @@
+"""The user's loss as a closure: its forward and backward passes, under a plan's hooks."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from leanstep.core import tracer, trees
+from leanstep.core.errors import UsageError
+from leanstep.core.frames import call_user
+from leanstep.runtime.hooks import Hooks, entered
+from leanstep.runtime.workload import LossFn
+
+
+class Passes:
+    def __init__(self, hooks: Hooks, loss_fn: LossFn) -> None:
+        self.hooks, self._loss_fn = hooks, loss_fn
+
+    @contextmanager
+    def paired(self) -> Iterator[None]:
+        """Encloses one forward pass and its backward pass."""
+        with self.hooks.reducer.around_pass(), entered(self.hooks.around_pass):
+            yield
+
+    def forward(self, batch: Any, watcher: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any]:
+        """Return the loss and the detached outputs. `watcher` is entered inside every other scope."""
+        return self.hooks.reducer.forward(partial(self._forward, batch, watcher or nullcontext()))
+
+    def _forward(self, batch: Any, watcher: AbstractContextManager[Any]) -> tuple[Tensor, Any]:
+        tracer.note("phase", "forward")
+        with entered(self.hooks.around_forward), watcher:
+            loss, outputs = split_result(call_user(self._loss_fn, self.hooks.model, batch))
+            return loss, trees.map_tensors(Tensor.detach, outputs)
+
+    def backward(self, loss: Tensor, weight: float, *, last: bool) -> None:
+        hooks = self.hooks
+        if weight and not loss.requires_grad:
+            raise UsageError(
+                "The loss does not depend on any trainable parameter. Check that loss_fn does not detach "
+                "it or run under no_grad, and that some parameter has requires_grad=True."
+            )
+        tracer.note("phase", "backward")
+        with hooks.in_backward(loss, last=last):
+            hooks.reducer.backward(loss, weight * (hooks.scaler.scale if hooks.scaler else 1), last=last)
+
+
+def split_result(result: Any) -> tuple[Tensor, Any]:
+    loss, outputs = result if isinstance(result, tuple | list) and len(result) == 2 else (result, None)
+    if not isinstance(loss, Tensor):
+        hint = (
+            "Return its `.loss`." if hasattr(loss, "loss") else "Return the loss tensor, without `.item()`."
+        )
+        raise UsageError(
+            f"loss_fn must return a scalar tensor or (loss, outputs), not {type(loss).__name__}. {hint}"
+        )
+    if loss.numel() != 1:
+        raise UsageError(
+            f"loss_fn returned a tensor of shape {tuple(loss.shape)}, not a scalar. "
+            "Reduce it with .mean() or .sum()."
+        )
+    return loss.reshape(()) if loss.dim() else loss, outputs

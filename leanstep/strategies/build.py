@@ -1,0 +1,65 @@
+"""Turns a plan into hooks, and into a step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from leanstep.analysis.analysis import Analysis
+from leanstep.analysis.ranks import rank_weights
+from leanstep.backends.backend import Backend
+from leanstep.core.plans import Plan
+from leanstep.core.resources import Resource
+from leanstep.distributed.group import Group
+from leanstep.distributed.replicas import Replicas
+from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.schedule import MicroBatches
+from leanstep.runtime.step import Step
+from leanstep.runtime.workload import Workload
+from leanstep.strategies.base import Declined, Strategy, rejected
+from leanstep.strategies.registry import strategies_of
+
+
+def build_hooks(workload: Workload, plan: Plan, analysis: Analysis, backend: Backend) -> Hooks:
+    """Apply the plan's strategies, or raise `Declined` for the first that cannot be used."""
+    hooks, strategies = Hooks(workload, backend, analysis.traits), strategies_of(plan)
+    hooks.claims = frozenset().union(*(strategy.claimed() for strategy in strategies))
+    if analysis.ranks > 1 or Resource.RANKS in hooks.claims:
+        group = Group(analysis.ranks, analysis.hardware)
+        hooks.reducer = Replicas(hooks, group, shares_buffers=bool(analysis.profile.buffers_changed))
+    for strategy in sorted(strategies, key=lambda strategy: strategy.layer):
+        with _blamed(strategy):
+            if reason := conflict(strategy, strategies) or strategy.obstacle(analysis):
+                raise rejected(reason)
+            strategy.apply(hooks, analysis)
+    return hooks
+
+
+def build_step(workload: Workload, plan: Plan, analysis: Analysis, backend: Backend) -> Step:
+    hooks = build_hooks(workload, plan, analysis, backend)
+    schedule = next(filter(None, (strategy.schedule(analysis) for strategy in strategies_of(plan))), None)
+    if (
+        schedule is None
+        and analysis.ranks > 1
+        and not analysis.rank_coupling
+        and (split := rank_weights(analysis))
+    ):
+        schedule = MicroBatches(split)
+        hooks.has_modes |= split.needs_watching
+    return Step(workload, hooks, schedule)
+
+
+def conflict(strategy: Strategy, plan: list[Strategy]) -> str:
+    """Say which other strategy claims what this one needs, if any does."""
+    for other in plan:
+        for resource in Resource:
+            if other is not strategy and resource in strategy.needs() and resource in other.claimed():
+                return f"it cannot be used together with {other.name}, which {resource.value}"
+    return ""
+
+
+@contextmanager
+def _blamed(strategy: Strategy) -> Iterator[None]:
+    try:
+        yield
+    except Declined as declined:
+        declined.strategy = strategy.name
+        raise
