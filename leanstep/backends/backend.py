@@ -177,13 +177,13 @@ def bytes_on(tensors: Iterable[torch.Tensor], kind: str) -> int:
 
 
 def _sizes_on(tensors: Iterable[torch.Tensor], kind: str) -> list[int]:
-    """A view counts by its own size: a batch may be a slice of a whole data set."""
+    """The sizes of distinct tensors. A view counts by its own: a batch may be a slice of a data set."""
     dense = (tensor for tensor in tensors if tensor.device.type == kind and tensor.layout == torch.strided)
     return list({t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in dense}.values())
 
 
 def _peak(resident: list[int], changes: list[int]) -> int:
-    """The profiler also reports releases of whatever an earlier profile saw, which was not counted here."""
+    """The most that was alive, leaving out releases of what only an earlier profile saw allocated."""
     held = Counter(resident)
     live = peak = sum(resident)
     for change in changes:

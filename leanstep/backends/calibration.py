@@ -20,7 +20,7 @@ _LAUNCHES_PER_OPERATOR = 4.5  # an operator in a real step, with autograd and Py
 
 @cache
 def calibrated(hardware: Hardware, where: torch.device) -> Hardware:
-    """Takes some milliseconds and 24 MiB. A narrow link or a slow host changes which plan is fastest."""
+    """The hardware with measured rates, since a narrow link or a slow host changes which plan is fastest."""
     if where.type != "cuda":
         return hardware
     try:

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from leanstep.backends.host import available_host_bytes as available_host_bytes
 from leanstep.backends.host import total_host_bytes
 from leanstep.core.errors import UsageError
 from leanstep.core.hardware import Hardware

@@ -42,7 +42,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def capped(self, budget: int | None) -> Iterator[None]:
-        """Without a cap the allocator keeps its cache, and reserves more than it needs."""
+        """Cap the allocator, which otherwise keeps its cache and reserves more than it needs."""
         before = 1.0 if budget is None else torch.cuda.get_per_process_memory_fraction(self.device)
         if budget is None or budget / self._total_bytes >= before:
             yield
@@ -64,7 +64,7 @@ class CudaBackend(Backend):
 
     @contextmanager
     def metered(self, held: Callable[[], list[torch.Tensor]], found: list[Footprint]) -> Iterator[None]:
-        """This resets torch's peak statistics."""
+        """Measure the step by the allocator's counters, whose peaks this resets."""
         torch.cuda.synchronize(self.device)
         torch.cuda.reset_peak_memory_stats(self.device)
         start = time.perf_counter()

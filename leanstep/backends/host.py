@@ -38,7 +38,7 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
 
 
 def _physical_bytes(root: Path) -> tuple[int, int]:
-    """Total and available."""
+    """The host's total and available memory."""
     information = _read(root / "proc/meminfo")
     total, available = _field(information, "MemTotal"), _field(information, "MemAvailable")
     if total is not None and available is not None:

@@ -17,7 +17,7 @@ _PROBE_BYTES = 38 * MIB  # whole pages, and a size that little else asks for
 
 @dataclass
 class CardMemory:
-    """The parts add up to `used_bytes`. None means unknown, and what is unknown counts as unexplained."""
+    """Who holds `used_bytes`. None means unknown, and what is unknown counts as unexplained."""
 
     source: str  # "NVML", or "CUDA" where NVML gives nothing
     total_bytes: int
@@ -38,7 +38,7 @@ class CardMemory:
 
 
 class _NoFigures(Exception):
-    """Says why, in words for the user."""
+    """NVML cannot answer. The message says why, in words for the user."""
 
 
 def read_card(device: torch.device) -> CardMemory:
@@ -88,7 +88,7 @@ def _opened(device: torch.device) -> Iterator[tuple[Any, Any]]:
 
 
 def _handle(nvml: Any, device: torch.device) -> Any:
-    """By UUID: NVML's indices ignore CUDA_VISIBLE_DEVICES and CUDA's own order."""
+    """NVML's handle, by UUID: its indices ignore CUDA_VISIBLE_DEVICES and CUDA's own order."""
     uuid = str(torch.cuda.get_device_properties(device).uuid)
     try:
         return nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")

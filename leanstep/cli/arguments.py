@@ -8,7 +8,7 @@ from typing import Any
 from leanstep import __version__
 from leanstep.core.errors import UsageError
 from leanstep.targets.identify import identify
-from leanstep.targets.request import Input, Kind, Request
+from leanstep.targets.request import InputSpec, Kind, Request
 from leanstep.units import TIB, parse_size
 
 _TARGETS = """\
@@ -138,7 +138,7 @@ def _join_sizes(argv: list[str]) -> list[str]:
 
 
 def make_request(options: argparse.Namespace) -> Request:
-    """Everything that can be refused without torch is refused here, at once."""
+    """Check the options, and refuse at once whatever can be refused without torch."""
     budget = "auto" if options.budget.strip().lower() == "auto" else options.budget.strip()
     if budget != "auto":
         parse_size(budget, whole=TIB)
@@ -183,9 +183,9 @@ def _seconds(text: str) -> float:
     return float(text.rstrip("s"))
 
 
-def _input(text: str) -> Input:
+def _input(text: str) -> InputSpec:
     shape, _, dtype = text.partition(":")
     sizes = re.split(r"\s*[xX\u00d7*,]\s*|\s+", shape.strip("()[], "))
     if not all(size.isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape. Write the batch first: 64x3x224x224")
-    return Input(tuple(map(int, sizes)), dtype.strip() or None)
+    return InputSpec(tuple(map(int, sizes)), dtype.strip() or None)

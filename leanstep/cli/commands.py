@@ -105,7 +105,7 @@ def _checked_request(options: Namespace) -> Request:
 
 
 def _check_destination(page: Path | None, source: Path) -> None:
-    """Before the work, so that none is lost."""
+    """Refuse a page that cannot be written, before any work is done."""
     if page is None:
         return
     if page.is_dir() or not page.parent.is_dir():

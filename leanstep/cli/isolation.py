@@ -78,7 +78,7 @@ def _can_fork() -> bool:
 
 
 def _driver_started() -> bool:
-    """By torch or by any other library. Asking does not start it."""
+    """Whether torch or any other library has started the CUDA driver. Asking does not start it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
@@ -87,7 +87,7 @@ def _driver_started() -> bool:
 
 
 def expect_progress(seconds: float | None) -> None:
-    """From the child: end it unless this is called again within `seconds`. None lifts the limit."""
+    """Have the parent end this child unless it calls again within `seconds`. None lifts the limit."""
     if _to_parent is not None:
         _to_parent.send(("limit", seconds))
 

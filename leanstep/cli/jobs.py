@@ -33,7 +33,7 @@ _SHARED_LIBRARIES = ("transformers", "peft", "torchvision", "timm")
 
 
 def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Planned | str:
-    """Returns the cause, if the target must be loaded again with real data."""
+    """Load and plan the target. Returns the cause instead, if it must be loaded again with real data."""
     hardware = resolve_hardware(request.device, request.gpu)
     if for_bench and not hardware.present:
         raise UsageError(

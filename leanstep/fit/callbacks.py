@@ -11,22 +11,22 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Override what you need. A hook that returns True ends the call to `fit`."""
+    """Code that `fit` calls as it goes. Override what you need; a hook that returns True ends the call."""
 
     def on_step(self, trainer: Any, batch: Any, result: "StepResult") -> bool | None:
-        """After every step, with this rank's part of the batch."""
+        """Called after every step, with this rank's part of the batch."""
 
     def on_validation_batch(self, trainer: Any, batch: Any, outputs: Any) -> None:
-        """With the outputs that `loss_fn` returned for one validation batch."""
+        """Called with the outputs that `loss_fn` returned for one validation batch."""
 
     def on_validation(self, trainer: Any, loss: float) -> bool | None:
-        """After every pass over the validation loader."""
+        """Called after every pass over the validation loader, with its mean loss."""
 
     def on_epoch(self, trainer: Any, metrics: dict[str, Any]) -> bool | None:
-        """Whatever is added to `metrics` is shown, returned, and seen by the callbacks that follow."""
+        """Called after every epoch. What it adds to `metrics` is shown, returned and passed on."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Saved with the training state, and given back to `load_state_dict` on resuming."""
+        """What to save with the training state, and to get back in `load_state_dict` on resuming."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -34,7 +34,12 @@ class Callback:
 
 
 class EMA(Callback):
-    """An exponential moving average of the trained weights, kept on the host and so outside the budget."""
+    """An exponential moving average of the trained weights, kept on the host and so outside the budget.
+
+    Args:
+        decay: The share of the average that each update keeps.
+        every: Average once in this many updates, with the decay raised to match.
+    """
 
     def __init__(self, decay: float = 0.999, *, every: int = 1) -> None:
         if not 0 <= decay < 1 or not isinstance(every, int) or every < 1:
@@ -86,7 +91,12 @@ class EMA(Callback):
 
 
 class TensorBoard(Callback):
-    """Logs through a `torch.utils.tensorboard.SummaryWriter`, or anything with `add_scalar` and `flush`."""
+    """Logs losses, the learning rate and peak memory.
+
+    Args:
+        writer: A `torch.utils.tensorboard.SummaryWriter`, or anything with `add_scalar` and `flush`.
+        every: Log once in this many steps, since reading a loss waits for the device.
+    """
 
     def __init__(self, writer: Any, *, every: int = 10) -> None:
         if not hasattr(writer, "add_scalar") or not isinstance(every, int) or every < 1:

@@ -133,7 +133,7 @@ class Feed:
             )
 
     def _last_fingerprint(self) -> int | None:
-        """Of a sample of the latest batch. None if training has since changed it in place."""
+        """A checksum of a sample of the latest batch; None if training has since changed it in place."""
         if not self._last or any(version(tensor) != before for tensor, before in self._last):
             return None
         flat = (tensor.detach().flatten() for tensor, _ in self._last)

@@ -51,6 +51,18 @@ def fit(
     """Train for `epochs` or `steps`, whichever ends first; with neither, for one epoch.
 
     After `load_state` or an interruption, work that is already done counts and is not repeated.
+
+    Args:
+        loader: Yields the batches.
+        epochs: How many passes to make over the loader.
+        steps: How many batches to train on.
+        validation: Batches to evaluate, after each epoch unless `validate_every` is given.
+        validate_every: Validate once in this many steps.
+        epoch_scheduler: Stepped after each epoch; `ReduceLROnPlateau`, after each validation.
+        callbacks: Instances of `Callback`, called in order.
+        save_to: A directory for the state, saved after each epoch, at the end and on a signal.
+        save_every: Save once in this many steps, and not after each epoch.
+        progress: Whether to show progress on standard error.
     """
     epochs, steps = _count("epochs", epochs), _count("steps", steps)
     validate_every, save_every = _count("validate_every", validate_every), _count("save_every", save_every)
@@ -119,7 +131,7 @@ class _Run:
         return True
 
     def train(self, held: HeldSignal) -> bool:
-        """Returns whether a signal, to any rank, cut it short."""
+        """Train to the goal. Returns whether a signal, to any rank, cut it short."""
         position, started, interrupted = self.position, time.monotonic(), False
         if position.step > position.first_step:
             self.display.say(f"Going on from step {position.step - position.first_step}.")
@@ -257,7 +269,7 @@ def _checked_callbacks(callbacks: Any) -> list[Callback]:
 
 
 def _check_writable(directory: Path) -> None:
-    """Now, and not after the first hours of training."""
+    """Refuse a directory that cannot be written now, and not after the first hours of training."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=directory).close()

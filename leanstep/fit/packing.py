@@ -8,11 +8,13 @@ from typing import Any
 import numpy
 import torch
 
+from leanstep.tracing.fakes import span
+
 _ARRAY, _DEQUE = "__ndarray__", "__deque__"
 
 
 def pack(value: Any) -> Any:
-    """Functions held by a mapping are left out: the user's script builds them again."""
+    """Convert a value to plain types. Functions in a mapping are left out: the script builds them again."""
     if isinstance(value, torch.Tensor):
         return _with_own_storage(value.detach())
     if isinstance(value, numpy.generic):
@@ -48,13 +50,11 @@ def _with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.numel():
         return tensor.clone()
     storage, item = tensor.untyped_storage(), tensor.element_size()
-    span = item * (
-        1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    )
-    if span == storage.nbytes():
+    size = item * span(tensor.shape, tensor.stride())
+    if size == storage.nbytes():
         return tensor
     start = int(tensor.storage_offset()) * item
-    return tensor.new_empty(0).set_(storage[start : start + span], 0, tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(storage[start : start + size], 0, tensor.shape, tensor.stride())
 
 
 def _is_function(value: Any) -> bool:

@@ -32,7 +32,7 @@ class Position:
         self._calls_to_repeat: list[Goal] = []  # after loading, those that the script will make again
 
     def to_dict(self) -> dict[str, Any]:
-        """Numbers, text and containers, and the tensors and arrays of the parts."""
+        """The position as numbers, text and containers, with the tensors and arrays of its parts."""
         self.read_losses()
         self.parts.update({name: part.state_dict() for name, part in self.live_parts.items()})
         return {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}

@@ -40,7 +40,7 @@ def capture(generators: Generators) -> dict[str, Any]:
 
 
 def restore(generators: Generators, states: Mapping[str, Any]) -> None:
-    """A generator that was not saved, such as CUDA's after a move from the CPU, is left as it is."""
+    """Set each generator's state. One that was not saved, such as CUDA's after a move, is left alone."""
     saved = RandomState([])
     saved.states = [(generators[name], state) for name, state in states.items() if name in generators]
     saved.restore()

@@ -33,7 +33,7 @@ def save_state(
     extra: Mapping[str, Any],
     loss_fn: Any = None,
 ) -> None:
-    """`extra` may hold numbers, text, containers, tensors and NumPy arrays."""
+    """Write the training state, and `extra`: numbers, text, containers, tensors and NumPy arrays."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # copies to the host may be under way
     weights, tied, others = _split(model.state_dict())
@@ -64,7 +64,7 @@ def load_state(
     device: torch.device,
     loss_fn: Any = None,
 ) -> dict[str, Any]:
-    """Returns `extra`. Weights are filled in where they are, and optimizer state is left on the CPU."""
+    """Fill the weights in where they are, leave the optimizer's state on the CPU, and return `extra`."""
     with read_state(Path(directory)) as files:
         training = _read_plain(files[TRAINING])
         _read_plain(files[OPTIMIZER], outline=True)
@@ -128,7 +128,7 @@ def _optimized(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _loose_parameters(model: nn.Module, optimizer: Optimizer) -> list[torch.Tensor]:
-    """Those that only the optimizer knows, such as a loss's temperature."""
+    """The parameters that only the optimizer knows, such as a loss's temperature."""
     in_model = set(model.parameters())
     return [parameter for parameter in _optimized(optimizer) if parameter not in in_model]
 
@@ -150,7 +150,7 @@ def _write_plain(state: Any, file: IO[bytes]) -> None:
 
 
 def _check_loadable(folder: Path) -> None:
-    """Better to refuse now than to find out on the day the state is needed."""
+    """Refuse a state that would not load, now and not on the day that it is needed."""
     for name in (OPTIMIZER, TRAINING):
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(folder / name):
             raise _not_plain(", ".join(sorted(unsafe)))
@@ -165,7 +165,7 @@ def _not_plain(what: str) -> StateError:
 
 
 def _read_plain(file: IO[bytes], *, outline: bool = False) -> Any:
-    """With `outline`, the file is only mapped: this shows that it loads, and reads no tensor."""
+    """Load a file without running code. With `outline` it is only mapped, and no tensor is read."""
     try:
         if outline:
             return torch.load(file.name, map_location="cpu", weights_only=True, mmap=True)
@@ -206,7 +206,7 @@ def _optimizer_problems(now: Mapping[str, Any], before: Mapping[str, Any]) -> It
 
 
 def _load_scheduler(scheduler: Any, state: Any) -> None:
-    """First, since only trying shows whether a nested scheduler's state suits it."""
+    """Load the scheduler, or leave it as it was. Only trying shows whether a nested one's state suits it."""
     if scheduler is None:
         return
     before = copy.copy(scheduler.state_dict())

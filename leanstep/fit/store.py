@@ -25,6 +25,11 @@ _FOLDER = re.compile(r"leanstep-state-[0-9a-f]{12}")
 
 
 def has_state(directory: str | os.PathLike[str]) -> bool:
+    """Whether there is a saved state to resume from.
+
+    Args:
+        directory: What `save_state` or `fit(save_to=...)` was given. It need not exist.
+    """
     return (Path(directory) / MANIFEST).is_file()
 
 
@@ -83,7 +88,7 @@ def _locked(directory: Path) -> Iterator[None]:
 
 
 def _remove_folder(folder: Path) -> None:
-    """Only what a save writes: a folder that the user has put something in stays, with that in it."""
+    """Remove what a save writes. A folder that the user has put something in stays, with that in it."""
     with suppress(OSError):
         for name in (*FILES, MANIFEST):
             (folder / name).unlink(missing_ok=True)
@@ -104,7 +109,7 @@ def _remove_unused(directory: Path, attempt: Path) -> None:
 def write_state(
     directory: Path, writers: Mapping[str, Callable[[Any], object]], check: Callable[[Path], None]
 ) -> None:
-    """`check` sees the finished folder before it becomes the current one, and may raise."""
+    """Write a new state and make it the current one, unless `check` raises on the finished folder."""
     folder = directory / f"leanstep-state-{secrets.token_hex(6)}"
     try:
         directory.mkdir(parents=True, exist_ok=True)

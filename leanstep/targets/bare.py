@@ -22,7 +22,7 @@ from leanstep.targets.candidates import (
 from leanstep.targets.identify import trains
 from leanstep.targets.importing import import_file, import_name
 from leanstep.targets.loaded import Loaded, define_loss, loop_advice, make_optimizer, parse_dtype
-from leanstep.targets.request import Input, Request, Target
+from leanstep.targets.request import InputSpec, Request, TargetSpec
 from leanstep.targets.syntax import read_names
 from leanstep.targets.user_code import cause_of, parse_file
 
@@ -34,7 +34,7 @@ _OWN_FILE = "For full control, `leanstep init` writes a workload file to fill in
 
 @dataclasses.dataclass
 class _Step:
-    inputs: list[Input]
+    inputs: list[InputSpec]
     batch: tuple[torch.Tensor, ...]
     source: str  # of loss_fn
     loss: str  # in words
@@ -101,7 +101,7 @@ def _only_candidate(request: Request, assumptions: list[str]) -> tuple[dict[str,
     raise UsageError(f"{listed}, as {target.name}:'Name(arguments)' --input SHAPE. {_OWN_FILE}")
 
 
-def _build(expression: str, namespace: dict[str, Any], target: Target) -> tuple[nn.Module, str]:
+def _build(expression: str, namespace: dict[str, Any], target: TargetSpec) -> tuple[nn.Module, str]:
     scope = {"torch": torch, "nn": nn} | namespace
     try:
         value = eval(expression, scope)
@@ -128,7 +128,7 @@ def _find_step(model: nn.Module, request: Request) -> _Step:
     arguments = required_arguments(model.forward)
     if request.inputs:
         rows = (request.batch_size,) if request.batch_size else ()
-        trials = [[Input((*rows, *spec.shape[len(rows) :]), spec.dtype) for spec in request.inputs]]
+        trials = [[InputSpec((*rows, *spec.shape[len(rows) :]), spec.dtype) for spec in request.inputs]]
     else:
         count = max(1, len([name for name in arguments if name not in _LABEL_ARGUMENTS]))
         trials = [[guess] * count for guess in guess_inputs(model, request.batch_size or _BATCH_SIZE)]
@@ -148,7 +148,7 @@ def _find_step(model: nn.Module, request: Request) -> _Step:
     )
 
 
-def _make_step(model: nn.Module, inputs: list[Input], request: Request) -> _Step:
+def _make_step(model: nn.Module, inputs: list[InputSpec], request: Request) -> _Step:
     tensors = [_make_tensor(model, spec, request.input_type) for spec in inputs]
     names = ["inputs"] if len(tensors) == 1 else [f"input{n + 1}" for n in range(len(tensors))]
     call = f"model({', '.join(names)}"
@@ -187,10 +187,10 @@ def _make_step(model: nn.Module, inputs: list[Input], request: Request) -> _Step
     function = f"torch.nn.functional.{_LOSSES[loss]}"
     lines = [f"outputs = {describe(path, call + ')')}", f"return {function}({operands})"]
     which = "first output" if len(outputs) > 1 else "output"
-    return step([labels], lines, f"{loss} on the {which}, {_shape(Input(tuple(output.shape)))}")
+    return step([labels], lines, f"{loss} on the {which}, {_shape(InputSpec(tuple(output.shape)))}")
 
 
-def _make_tensor(model: nn.Module, spec: Input, default_type: str | None) -> torch.Tensor:
+def _make_tensor(model: nn.Module, spec: InputSpec, default_type: str | None) -> torch.Tensor:
     layer = first_layer(model)
     if name := spec.dtype or default_type:
         dtype = parse_dtype(name, "--input-type")
@@ -219,5 +219,5 @@ def _guess_loss(output: torch.Tensor, first_input: torch.Tensor, is_tokens: bool
     return "cross_entropy" if output.shape[2 if is_tokens else 1] > 1 else "bce"
 
 
-def _shape(spec: Input) -> str:
+def _shape(spec: InputSpec) -> str:
     return "x".join(map(str, spec.shape))

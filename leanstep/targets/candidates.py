@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from leanstep.targets.request import Input
+from leanstep.targets.request import InputSpec
 from leanstep.targets.syntax import last_name, read_names
 
 # For constructor arguments with no default, by name. The first match wins.
@@ -90,12 +90,12 @@ def first_layer(model: nn.Module) -> nn.Module | None:
     return next((module for module in with_weights if type(module).__module__.startswith("torch.")), None)
 
 
-def guess_inputs(model: nn.Module, rows: int) -> Iterator[Input]:
-    """Likeliest first. The layer that is defined first need not be the one that runs first."""
+def guess_inputs(model: nn.Module, rows: int) -> Iterator[InputSpec]:
+    """Inputs to try, likeliest first. The layer that is defined first need not be the one that runs first."""
     first, embedding = first_layer(model), first_embedding(model)
-    yield from (Input((rows, *shape)) for shape in _shapes_for(first, model))
+    yield from (InputSpec((rows, *shape)) for shape in _shapes_for(first, model))
     if embedding is not first:
-        yield from (Input((rows, *shape), "int64") for shape in _shapes_for(embedding, model))
+        yield from (InputSpec((rows, *shape), "int64") for shape in _shapes_for(embedding, model))
 
 
 def first_embedding(model: nn.Module) -> nn.Embedding | None:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from leanstep.core.errors import UsageError
-from leanstep.targets.request import Target
+from leanstep.targets.request import TargetSpec
 from leanstep.targets.syntax import bound_names, last_name, walk_scope
 from leanstep.targets.user_code import parse_file
 
@@ -15,11 +15,11 @@ _IMPORTABLE = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*)*")
 _FORMS = "Give a script or workload file, FILE.py:Model, package.module:factory or hf:NAME."
 
 
-def identify(text: str, *, has_inputs: bool = False, has_script_args: bool = False) -> Target:
+def identify(text: str, *, has_inputs: bool = False, has_script_args: bool = False) -> TargetSpec:
     if text.startswith("hf:"):
         if not text[3:].strip():
             raise UsageError("hf: needs a name or a folder, such as hf:openai-community/gpt2.")
-        return Target("hub", text[3:].strip())
+        return TargetSpec("hub", text[3:].strip())
     path = Path(text).expanduser()
     if _exists(path):
         return _identify_path(path, has_inputs, has_script_args)
@@ -28,10 +28,10 @@ def identify(text: str, *, has_inputs: bool = False, has_script_args: bool = Fal
         if not _exists(path):
             raise _missing(path)
         parse_file(path)
-        return Target("model", str(path), _checked(expression))
+        return TargetSpec("model", str(path), _checked(expression))
     module, colon, expression = text.partition(":")
     if colon and _IMPORTABLE.fullmatch(module) and not expression.startswith(("\\", "/")):
-        return Target("model", module, _checked(expression))
+        return TargetSpec("model", module, _checked(expression))
     raise _missing(path)
 
 
@@ -65,13 +65,13 @@ def _missing(path: Path) -> UsageError:
     return UsageError(f"There is no file {path}. {_FORMS}")
 
 
-def _identify_path(path: Path, has_inputs: bool, has_script_args: bool) -> Target:
+def _identify_path(path: Path, has_inputs: bool, has_script_args: bool) -> TargetSpec:
     if path.is_dir():
         if (path / "config.json").is_file():
-            return Target("hub", str(path))
+            return TargetSpec("hub", str(path))
         raise UsageError(f"{path} is a folder with no config.json. {_FORMS}")
     if path.name == "config.json":
-        return Target("hub", str(path.parent))
+        return TargetSpec("hub", str(path.parent))
     if path.suffix == ".ipynb":
         raise UsageError(
             f"{path} is a notebook. Export it with `jupyter nbconvert --to script`, "
@@ -82,16 +82,16 @@ def _identify_path(path: Path, has_inputs: bool, has_script_args: bool) -> Targe
     tree = parse_file(path)
     defined = _WORKLOAD_NAMES & {name for statement in tree.body for name in bound_names(statement)}
     if defined == _WORKLOAD_NAMES and not has_script_args:
-        return Target("workload", str(path))
+        return TargetSpec("workload", str(path))
     if has_inputs:
-        return Target("model", str(path))
+        return TargetSpec("model", str(path))
     if has_script_args or trains(tree):
-        return Target("script", str(path))
+        return TargetSpec("script", str(path))
     if defined - {"BATCH_SIZE"} and not (defined == {"build_model"} and _runs_something(tree)):
-        return Target("workload", str(path))  # an incomplete one: loading it says what is missing
+        return TargetSpec("workload", str(path))  # an incomplete one: loading it says what is missing
     if _runs_something(tree) and not _defines_models_only(tree):
-        return Target("script", str(path))
-    return Target("model", str(path))
+        return TargetSpec("script", str(path))
+    return TargetSpec("model", str(path))
 
 
 def trains(tree: ast.Module) -> bool:

@@ -19,7 +19,7 @@ def import_name(name: str) -> ModuleType:
 
 
 def import_file(path: Path, only: list[str] | None = None, arguments: tuple[str, ...] = ()) -> ModuleType:
-    """With `only`, run just the statements that those names need: the rest may train."""
+    """Import a file. With `only`, run just the statements that those names need: the rest may train."""
     path = path.resolve()
     tree = parse_file(path)
     if only is not None:

@@ -8,7 +8,7 @@ Kind = Literal["workload", "script", "model", "hub"]
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetSpec:
     kind: Kind
     name: str  # a path, an importable module or a Hub name
     expression: str = ""  # what builds a bare model
@@ -19,14 +19,14 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     shape: tuple[int, ...]
     dtype: str | None = None
 
 
 @dataclass(frozen=True)
 class Request:
-    target: Target
+    target: TargetSpec
     budget: str = "auto"
     gpu: str | None = None
     device: str | None = None
@@ -36,7 +36,7 @@ class Request:
     batch_size: int | None = None
     script_args: tuple[str, ...] = ()
     timeout: float = 120.0
-    inputs: tuple[Input, ...] = ()
+    inputs: tuple[InputSpec, ...] = ()
     input_type: str | None = None
     loss: str | None = None
     optimizer: str | None = None

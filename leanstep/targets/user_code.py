@@ -34,7 +34,7 @@ def run_job(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    """Innermost first, up to where leanstep was entered."""
+    """The stack, innermost first, up to where leanstep was entered."""
     while frame is not None and frame.f_code is not run_job.__code__:
         yield frame
         frame = frame.f_back
@@ -95,7 +95,7 @@ def explain(error: BaseException) -> str:
 
 
 def read_source(path: str | Path) -> str:
-    """As Python reads it: any line ending, a byte-order mark, a coding line."""
+    """Read a file as Python does: with any line ending, a byte-order mark or a coding line."""
     try:
         with tokenize.open(path) as file:
             source = file.read()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Event, Note, Release, Trace
-from leanstep.tracing.cuda.caching_allocator import GRAIN, Block, CachingAllocator
+from leanstep.tracing.cuda.caching_allocator import GRAIN, CachingAllocator, MemoryBlock, rounded
 from leanstep.units import MIB
 
 # Close to the cap, running is partly luck. A later step or another layout of the weights can fragment
@@ -41,21 +41,17 @@ def live_peak(trace: Trace, *, grain: int, optional: bool = True) -> int:
     live = peak = 0
     for allocation, is_new in device_events(trace):
         if optional or not allocation.optional:
-            size = -(-allocation.bytes // grain) * grain
+            size = rounded(allocation.bytes, grain)
             live += size if is_new else -size
             if live > peak:
                 peak = live
     return peak
 
 
-def grain_of(hardware: Hardware) -> int:
-    return GRAIN if hardware.is_cuda else 1
-
-
 def replay(trace: Trace, cap: int | None = None, *, expandable: bool = False) -> Replay | None:
-    """None if the trace runs out of memory under the cap."""
+    """Run a trace through the allocator. None if it runs out of memory under the cap."""
     allocator = CachingAllocator(cap, expandable=expandable)
-    blocks: dict[Allocation, Block] = {}
+    blocks: dict[Allocation, MemoryBlock] = {}
     sizes: dict[Allocation, int] = {}
     refused: set[tuple[str, int]] = set()  # cuDNN keeps the plan that it fell back to
     for event in trace.events:

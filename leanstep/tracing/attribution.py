@@ -35,7 +35,7 @@ def _outer_frames() -> set[int]:
 
 
 class Attribution:
-    """Reads the call stack. Hooks would miss recomputation that stops early, and change the model."""
+    """Reads an operator's origin off the stack. Hooks would miss recomputation that stops early."""
 
     def __init__(self, *, within_caller: bool) -> None:
         """`within_caller` leaves out the lines that led to this observation."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from leanstep import _torch
+from leanstep.backends.backend import size_of as size_of
 from leanstep.core.trees import flat_tensors
 
 
@@ -156,14 +157,16 @@ def mapped(convert: Any, value: Any) -> Any:
     return value
 
 
-def size_of(tensor: Tensor) -> int:
-    """Bytes of a dense copy."""
-    return tensor.numel() * tensor.element_size()
-
-
 def meta_tensor(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def dense_meta(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else meta_tensor(tensor.shape, tensor.dtype)
+
+
+def masked(call: Call, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """The gradients that a backward operator's `output_mask` asks for, and None for the rest."""
+    return tuple(
+        made if wanted else None for made, wanted in zip(gradients, call["output_mask"], strict=True)
+    )

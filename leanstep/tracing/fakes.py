@@ -36,7 +36,7 @@ def _address_space() -> tuple[mmap.mmap, int]:
 
 
 def release_touched_pages() -> None:
-    """A few of torch's functions write to memory without calling an operator."""
+    """Give back the pages that a few of torch's functions write without calling an operator."""
     if hasattr(mmap, "MADV_DONTNEED"):
         _address_space()[0].madvise(mmap.MADV_DONTNEED)
 
@@ -63,7 +63,7 @@ def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
 def new_fake(
     shape: Sequence[int], dtype: torch.dtype, stride: Sequence[int] | None = None, size: int | None = None
 ) -> torch.Tensor:
-    """For use where no dispatch mode is active, as inside one."""
+    """Make a fake tensor. No dispatch mode may be active, as is the case inside one."""
     if stride is None:
         stride = torch.empty(shape, device="meta").stride()
     if size is None:

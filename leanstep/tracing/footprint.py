@@ -6,7 +6,8 @@ from collections.abc import Callable
 from leanstep.core.figures import Footprint, Source, TensorInfo, TimelinePoint
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Event, Note, Release, Trace
-from leanstep.tracing.allocator import grain_of, live_peak, replay
+from leanstep.tracing.allocator import live_peak, replay
+from leanstep.tracing.cuda.caching_allocator import GRAIN
 from leanstep.units import MIB
 
 _TIMELINE_POINTS = 120
@@ -16,7 +17,7 @@ SizeOf = Callable[[Allocation], int]
 
 def peak_bytes(trace: Trace, hardware: Hardware, *, optional: bool = True) -> int:
     """Allocated bytes at the peak. `optional=False` leaves out scratch that kernels can do without."""
-    return live_peak(trace, grain=grain_of(hardware), optional=optional)
+    return live_peak(trace, grain=GRAIN if hardware.is_cuda else 1, optional=optional)
 
 
 def safety_margin(trace: Trace, hardware: Hardware, budget: int) -> int:
@@ -103,7 +104,7 @@ def footprint(
     expandable: bool = False,
     source: Source = "predicted",
 ) -> Footprint:
-    """With a budget, the figures are those under that cap, if the trace runs there."""
+    """Sum a trace up. With a budget, the figures are those under that cap, if the trace runs there."""
     events = trace.events
     size_of: SizeOf = _device_bytes
     reserved = None
@@ -140,7 +141,7 @@ def footprint(
 
 
 def largest_tensors(trace: Trace, count: int = 10) -> list[TensorInfo]:
-    """Those alive at the peak, largest first."""
+    """The tensors alive at the peak, largest first."""
     alive = _alive_after(trace.events, _last_peak(_levels(trace.events, _device_bytes)))
     largest = sorted(filter(_device_bytes, alive), key=_device_bytes, reverse=True)[:count]
     return [

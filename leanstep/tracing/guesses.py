@@ -1,4 +1,4 @@
-"""Stand-ins for results that depend on values which a fake tensor does not hold."""
+"""Guesses at results that depend on values which a fake tensor does not hold."""
 
 import math
 from collections.abc import Callable

@@ -26,7 +26,7 @@ def check_call(operator: Any, args: Sequence[Any], cause: BaseException | None =
 
 
 def check_failure(error: BaseException) -> None:
-    """Such an operator often fails before it reaches the mode, with a message about torch's internals."""
+    """Explain a failure inside such an operator, which often comes before the mode sees it."""
     if isinstance(error, Exception) and not isinstance(error, LeanstepError):
         for frame, _ in traceback.walk_tb(error.__traceback__):
             if frame.f_code is _torch.HIGHER_ORDER_CALL:

@@ -78,7 +78,7 @@ class Labels:
             self.spot_gradient(result)
 
     def spot_gradient(self, tensor: Tensor) -> None:
-        """Autograd takes over or copies a tensor as a `.grad`. That may be gone before backward ends."""
+        """Label a tensor that autograd takes over as a `.grad`, which may be gone before backward ends."""
         leaf = getattr(_torch.running_node(), "variable", None)
         if leaf is None or leaf.grad is not None or tensor.shape != leaf.shape:
             return
@@ -95,13 +95,13 @@ class Labels:
             self._from_forward[original] = self._from_forward.pop(copy)
 
     def backward_runs(self) -> None:
-        """What a forward pass leaves alive until now is what it saved."""
+        """Label what the forward pass has left alive as saved for backward."""
         if self._from_forward and not torch.is_grad_enabled():
             saved, self._from_forward = self._from_forward, {}
             _mark_saved(list(saved))
 
     def forward_so_far(self) -> None:
-        """For a look before backward has run, as after running out of memory."""
+        """Label saved tensors before backward has run, as after running out of memory."""
         _mark_saved([allocation for allocation, recorded in list(self._from_forward.items()) if recorded])
 
 

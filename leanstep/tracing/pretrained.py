@@ -10,23 +10,16 @@ import torch
 
 from leanstep import _torch
 from leanstep.core.errors import TraceError
+from leanstep.tracing.calls import names
 
 _MODULE = "transformers.modeling_utils"
-_HUB_OPTIONS = {
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-}
-_MODEL_OPTIONS = {"attn_implementation", "experts_implementation"}
-_LOADING_OPTIONS = {
-    "adapter_kwargs", "device_map", "ignore_mismatched_sizes", "low_cpu_mem_usage", "max_memory",
-    "offload_folder", "output_loading_info", "state_dict", "trust_remote_code", "use_safetensors",
-    "variant", "weights_only", "key_mapping", "generation_config", "name_or_path", "use_kernels",
-}  # fmt: skip
+_HUB_OPTIONS = names("cache_dir force_download local_files_only proxies revision subfolder token")
+_MODEL_OPTIONS = names("attn_implementation experts_implementation")
+_LOADING_OPTIONS = names(
+    "adapter_kwargs device_map ignore_mismatched_sizes low_cpu_mem_usage max_memory offload_folder",
+    "output_loading_info state_dict trust_remote_code use_safetensors variant weights_only key_mapping",
+    "generation_config name_or_path use_kernels",
+)
 
 
 def _from_configuration(cls: Any, name: Any, *args: Any, config: Any = None, **options: Any) -> Any:
@@ -52,7 +45,7 @@ def _from_configuration(cls: Any, name: Any, *args: Any, config: Any = None, **o
 
 
 class _AfterImport:
-    """Importing transformers takes seconds, so it is patched only once the user's code imports it."""
+    """Patches a module once the user's code imports it. Importing transformers first takes seconds."""
 
     def __init__(self, name: str, action: Any) -> None:
         self._name, self._action = name, action

@@ -18,8 +18,7 @@ from leanstep.tracing.tracker import AllocationTracker
 
 
 class Recorder(AllocationTracker):
-    """Tensors are real and so are their lives. Scratch memory inside kernels follows the same rules as
-    in a simulation, since only the allocator can see it."""
+    """Tracks real tensors. Kernels' scratch memory, which only the allocator sees, follows the rules."""
 
     def __init__(self, device: torch.device, *, attribute: bool) -> None:
         is_cuda = device.type == "cuda"
@@ -76,7 +75,7 @@ def record(
     batch: Any = None,
     attribute: bool = True,
 ) -> Iterator[Recorder]:
-    """Tensors on any other device count as host memory. The recorder can still be read afterwards."""
+    """Record the code inside. Tensors on any other device count as host memory."""
     recorder = Recorder(torch.device(device), attribute=attribute)
     recorder.adopt(model, optimizer, batch)
     del model, optimizer, batch  # watching must keep nothing alive

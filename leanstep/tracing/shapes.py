@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from leanstep.tracing.calls import Call, mapped, names
+from leanstep.tracing.calls import Call, dense_meta, mapped, masked, meta_tensor, names
 from leanstep.tracing.cpu import kernels as cpu_kernels
 from leanstep.tracing.cuda import shapes as cuda_shapes
 from leanstep.tracing.fakes import CPU, fake_storage
@@ -23,7 +23,7 @@ _LIKE_SELF = names(
 _FOREACH_REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
 
 
-class Layout(NamedTuple):
+class ResultLayout(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
@@ -40,12 +40,12 @@ class Argument(NamedTuple):
 
 class Results(NamedTuple):
     template: Any
-    layouts: tuple[Layout, ...]
+    layouts: tuple[ResultLayout, ...]
 
 
 def meta_like(tensor: Tensor) -> Tensor:
     if tensor.layout is not torch.strided:
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device=_META)
+        return meta_tensor(tensor.shape, tensor.dtype)
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
 
 
@@ -62,18 +62,18 @@ def _foreach(call: Call) -> Any:
     """Meta kernels for lists are slow, and these results are simple."""
     first = call.args[0] if isinstance(call.args[0], list) else call.args[1]
     if call.name in _FOREACH_REDUCTIONS:
-        return [torch.empty((), dtype=call.get("dtype") or t.dtype, device=_META) for t in first]
+        return [meta_tensor((), call.get("dtype") or t.dtype) for t in first]
     return [torch.empty_like(t, device=_META) for t in first]
 
 
-def _like(name: str) -> Callable[[Call], Tensor]:
-    return lambda call: torch.empty(call[name].shape, dtype=call[name].dtype, device=_META)
+def _like(name: str) -> Callable[[Call], Tensor | None]:
+    return lambda call: dense_meta(call[name])
 
 
 def _product_with_dtype(call: Call) -> Tensor:
     left, right = call.tensors[-2:]
     shape = torch.matmul(meta_like(left), meta_like(right)).shape
-    return torch.empty(shape, dtype=call["out_dtype"], device=_META)
+    return meta_tensor(shape, call["out_dtype"])
 
 
 def _grouped_product(call: Call) -> Tensor:
@@ -83,7 +83,7 @@ def _grouped_product(call: Call) -> Tensor:
     if left.dim() == right.dim() == 3:
         groups = (len(left),)
     shape = (*groups, left.shape[-2], right.shape[-1])
-    return torch.empty(shape, dtype=call["out_dtype"] or left.dtype, device=_META)
+    return meta_tensor(shape, call["out_dtype"] or left.dtype)
 
 
 def _convolution(call: Call) -> Tensor:
@@ -94,21 +94,17 @@ def _convolution(call: Call) -> Tensor:
 def _convolution_backward(call: Call) -> tuple[Tensor | None, ...]:
     source, weight, gradient = call["input"], call["weight"], call["grad_output"]
     layout = layout_of(source, weight)
-    gradients = (
-        torch.empty(source.shape, dtype=source.dtype, device=_META, memory_format=layout),
-        torch.empty(weight.shape, dtype=weight.dtype, device=_META, memory_format=layout),
-        torch.empty(gradient.shape[1], dtype=gradient.dtype, device=_META),
+    laid_out = (
+        torch.empty(t.shape, dtype=t.dtype, device=_META, memory_format=layout) for t in (source, weight)
     )
-    return tuple(
-        made if wanted else None for made, wanted in zip(gradients, call["output_mask"], strict=True)
-    )
+    return masked(call, *laid_out, meta_tensor(gradient.shape[1:2], gradient.dtype))
 
 
 def _unreduced_loss(call: Call) -> Tensor:
     """Some losses write each element's loss and then shrink that tensor, which keeps its storage."""
     source, goal = call.args[:2]
     shape = torch.broadcast_shapes(source.shape, goal.shape)
-    each = torch.empty(shape, dtype=torch.promote_types(source.dtype, goal.dtype), device="meta")
+    each = meta_tensor(shape, torch.promote_types(source.dtype, goal.dtype))
     return each.as_strided((), ()) if call["reduction"] and each.numel() else each
 
 
@@ -147,15 +143,17 @@ def describe(result: Any, arguments: list[Tensor]) -> Results:
     """Reduce tensors to their layouts."""
     positions = {id(tensor): index for index, tensor in enumerate(arguments)}
     storages: dict[torch.UntypedStorage, int] = {}
-    layouts: list[Layout] = []
+    layouts: list[ResultLayout] = []
 
-    def reduce(tensor: Tensor) -> Argument | Layout:
+    def reduce(tensor: Tensor) -> Argument | ResultLayout:
         if id(tensor) in positions:
             return Argument(positions[id(tensor)])
         storage = tensor.untyped_storage()
         number = storages.setdefault(storage, len(storages))
         offset = int(tensor.storage_offset())
-        layouts.append(Layout(tensor.shape, tensor.stride(), offset, tensor.dtype, storage.nbytes(), number))
+        layouts.append(
+            ResultLayout(tensor.shape, tensor.stride(), offset, tensor.dtype, storage.nbytes(), number)
+        )
         return layouts[-1]
 
     return Results(mapped(reduce, result), tuple(layouts))
@@ -192,7 +190,7 @@ def fakes_for(results: Results, arguments: list[Tensor]) -> Any:
 
 def _built(value: Any, arguments: list[Tensor], storages: dict[int, torch.UntypedStorage]) -> Any:
     kind = type(value)
-    if kind is Layout:
+    if kind is ResultLayout:
         storage = storages.get(value.storage)
         if storage is None:
             storage = storages[value.storage] = fake_storage(value.storage_bytes)

@@ -196,13 +196,11 @@ class SparseRules:
             if not is_sparse(tensor):
                 self._values.forget(tensor)
                 continue
-            self._values.forget(_torch.dense_parts(tensor)[-1])
+            self._values.forget(values := _torch.dense_parts(tensor)[-1])
             others = [t for t in call.tensors if is_sparse(t) and t is not tensor]
             if others and tensor.is_sparse and call.name.startswith(("add", "sub", "copy")):
                 operands = others if call.name.startswith("copy") else [tensor, *others]
-                if not self._values.is_foreign(
-                    _torch.dense_parts(tensor)[-1].untyped_storage()
-                ) or not self._values.known(tensor):
+                if not self._values.is_foreign(values.untyped_storage()) or not self._values.known(tensor):
                     tensor.data = self._joined(operands, tensor.shape, tensor.dtype)
         return call[call.signature.written[0]] if call.signature.returns else None
 

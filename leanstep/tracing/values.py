@@ -23,7 +23,7 @@ def is_small(size: int, dtype: torch.dtype, float_limit: int = FLOAT_LIMIT) -> b
 def proxy_storage(
     storage: torch.UntypedStorage, dtype: torch.dtype, keep_values: bool
 ) -> torch.UntypedStorage:
-    """A CPU stand-in for a storage: a copy if it is small, otherwise a fake tensor."""
+    """A proxy on the CPU for a storage: a copy if it is small, otherwise a fake one."""
     size = storage.nbytes()
     if not keep_values or is_fake_storage(storage) or not is_small(size, dtype):
         return fake_storage(size)
@@ -33,7 +33,7 @@ def proxy_storage(
 
 
 class Values:
-    """A real storage that the simulation does not own is read in place. Writes go to a shadow of it."""
+    """Knows which tensors hold values. The user's storages are read in place, and written in a copy."""
 
     def __init__(self, *, protect: bool) -> None:
         self._protect = protect
@@ -77,7 +77,7 @@ class Values:
             self._shadows[storage] = proxy_storage(storage, tensor.dtype, keep_values=True)
 
     def forget(self, tensor: Tensor) -> None:
-        """The tensor has been written from a fake tensor."""
+        """Mark a tensor's values unknown, since it has been written from a fake tensor."""
         storage = tensor.untyped_storage()
         if is_fake_storage(storage):
             return

@@ -67,7 +67,7 @@ class Census:
             self._lines[source] = line
 
     def piles(self) -> list[Pile]:
-        """Those still growing, fastest first. One that has levelled off is a buffer of fixed length."""
+        """The lines still growing, fastest first. One that has levelled off is a buffer of fixed length."""
         piles = []
         for source, line in self._lines.items():
             if line.count_rises >= _RISES_IN_COUNT or (self._by_size and line.size_rises >= _RISES_IN_SIZE):
@@ -99,7 +99,7 @@ class Chains:
         self._turn_start = _torch.next_node_number()
 
     def see(self, operands: Iterable[Any]) -> None:
-        """Call under a dispatch mode, before the operator runs and while gradients are recorded."""
+        """Follow an operator's operands, under a dispatch mode and before it runs."""
         numbers = [
             _torch.node_number(operand.grad_fn)
             for operand in operands

@@ -23,7 +23,7 @@ _REMEDIES = {
 def explain(
     message: str, place: str, held: Mapping[str, int], card: CardMemory | None, limit: int | None
 ) -> Finding:
-    """`limit` is the most that torch may reserve, where it has been capped."""
+    """Name the cause of a failed allocation. `limit` is the most that torch may reserve, if it is capped."""
     request = parse_size(match[1]) if (match := _REQUEST.search(message)) else None
     largest = sorted(held.items(), key=lambda item: -item[1])[:3]
     parts = ", ".join(f"{category_name(name)} {format_size(size)}" for name, size in largest)

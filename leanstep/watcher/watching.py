@@ -38,7 +38,11 @@ _MODEL_CATEGORIES = ("parameters", "gradients", "optimizer_state", "workspaces")
 
 
 def watch(*, device: torch.device | str | None = None) -> "Watcher":
-    """Account for the memory of the code in a `with` block. The default device is CUDA if there is one."""
+    """Account for the memory of the code in a `with` block, and look for leaks in it.
+
+    Args:
+        device: The device to watch. By default CUDA if there is one, and otherwise the CPU.
+    """
     try:
         where = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     except (RuntimeError, TypeError):
@@ -51,6 +55,8 @@ def watch(*, device: torch.device | str | None = None) -> "Watcher":
 
 
 class Watcher:
+    """The context manager that `watch` returns."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._session: _Session | None = None
@@ -88,7 +94,7 @@ class Watcher:
         self._session.end_step()
 
     def report(self) -> WatchReport:
-        """Everything so far, or, after the block, as it stood at the end."""
+        """What has been seen so far, or, after the block, as it stood at the end."""
         if self._session is not None:
             return self._session.report()
         if self._final is None:
@@ -209,7 +215,7 @@ class _Session(PhaseDetector):
                 self._suspect = growth_finding(piles, "batch"), witness
 
     def _judge_suspect(self) -> None:
-        """A pile that lasts until backward may be an unrolled loop. If it outlasts that, steps will show."""
+        """Keep or drop the suspect pile. One that lasts until backward may be an unrolled loop."""
         if self._suspect is not None:
             finding, witness = self._suspect
             if finding.kind == "growth" or witness not in self._live():
@@ -230,7 +236,7 @@ class _Session(PhaseDetector):
         self._operators = 0
 
     def ran_out(self, error: BaseException, line: str) -> None:
-        """Called at the failing operator, while everything that filled the memory is still alive."""
+        """Explain a failed allocation, while everything that filled the memory is still alive."""
         if os.getpid() != self.owner[0]:
             return
         card, limit = None, None

@@ -85,7 +85,7 @@ class Checkpoints:
         return self._load(real, filename, *args, **kwargs)
 
     def _open(self, real: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        """`with open(path, "wb") as f: torch.save(model, f)` empties the file before it saves."""
+        """Divert writes to an old checkpoint, which opening would empty before `torch.save` runs."""
         path = _path_of(file) if "w" in mode and "b" in mode else ""
         if not (self._is_old(path) if is_users(sys._getframe(2)) else self._is_old_checkpoint(path)):
             return real(file, mode, *args, **kwargs)
@@ -116,7 +116,7 @@ class Checkpoints:
 
 
 class _Guarded:
-    """Not a function, so that it does not become a method where a class stores `open`."""
+    """A guarded function. As an object, it does not become a method where a class stores `open`."""
 
     def __init__(self, guard: Callable[..., Any], real: Callable[..., Any]) -> None:
         self.guard, self.real = guard, real

@@ -59,7 +59,7 @@ class Inputs:
 
 
 def take_inputs(forward: Forward, frames: list[FrameType], clone: Callable[[Any], Any]) -> Inputs:
-    """`frames` starts at the step's own. `twin` copies a tensor without disturbing the recording."""
+    """Sort what the loss reads into batch and constants. `clone` copies a tensor outside the recording."""
     names, site = namespace_of(frames[0]), forward.site
     varying = _varying_names(site)
     inputs = Inputs([*forward.statements, ast.Expr(forward.loss)], [Scope.of(frame) for frame in frames])
@@ -81,7 +81,7 @@ def take_inputs(forward: Forward, frames: list[FrameType], clone: Callable[[Any]
 
 
 def _has_rows(value: Any, rows: set[int]) -> bool:
-    """Fixed labels beside fresh inputs, say; but not class weights or a square mask of that length."""
+    """Whether a constant has one entry a sample, as fixed labels do and class weights or a mask do not."""
     if not isinstance(value, torch.Tensor) or not value.dim() or len(value) not in rows:
         return False
     is_square = value.dim() == 2 and len(set(value.shape)) == 1
@@ -101,7 +101,7 @@ def _varying_names(site: Site) -> set[str]:
 
 
 def _names_bound_elsewhere(forward: Forward) -> set[str]:
-    """Any other name that the statements bind holds only a value left from the previous round."""
+    """Names bound outside the loss statements. Any other holds only a value from the previous round."""
     own = {node for statement in forward.statements for node in ast.walk(statement)}
     stores = (node for node in ast.walk(forward.site.scope) if isinstance(node, ast.Name) and node not in own)
     return _arguments(forward.site) | {node.id for node in stores if isinstance(node.ctx, ast.Store)}
@@ -129,7 +129,7 @@ def _only_moves(statement: ast.stmt) -> bool:
 
 
 class _Slices(ast.NodeTransformer):
-    """In `model(X[i : i + 64])`, the batch is the slice and not all of X."""
+    """Makes the slice the batch in `model(X[i : i + 64])`, and not all of X."""
 
     def __init__(self, inputs: Inputs, names: dict[str, Any], varying: set[str]) -> None:
         self._sources, self._names, self._varying = inputs.sources, names, varying

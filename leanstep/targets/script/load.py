@@ -20,12 +20,12 @@ from leanstep.targets.loaded import Loaded
 from leanstep.targets.request import Request
 from leanstep.targets.script.advice import advise
 from leanstep.targets.script.capture import capture
+from leanstep.targets.script.context import CountingContext, HostContext, ScriptContext
 from leanstep.targets.script.joining import join_pieces
-from leanstep.targets.script.mock_cuda import pretending
+from leanstep.targets.script.mock_cuda import mocked_device
 from leanstep.targets.script.observer import LoopProfile
 from leanstep.targets.script.run import Deadline, run_script
 from leanstep.targets.script.slicing import UnsupportedError
-from leanstep.targets.script.stage import CountedStage, SharedStage, Stage
 from leanstep.targets.script.tidy import evaluation_bytes, lasting_bytes, training_only
 from leanstep.tracing.fakes import fake_like, is_fake
 from leanstep.tracing.footprint import footprint
@@ -44,12 +44,12 @@ _LEFT_OUT = {
 def load_script(
     request: Request, hardware: Hardware, deadline: Deadline, *, real: bool, fill: bool = False
 ) -> Loaded:
-    """`fill` gives the captured tensors made-up values, so that the step can run for real."""
+    """Watch a script and capture its step. `fill` gives its tensors made-up values, to run it for real."""
     left_out: set[str] = set()
-    loop_profile, whole, stage = _watch(request, hardware, deadline, real, left_out)
+    loop_profile, whole, context = _watch(request, hardware, deadline, real, left_out)
     baseline = training_only(whole)
     assumptions = [_describe(request, loop_profile), *(_LEFT_OUT[feature] for feature in sorted(left_out))]
-    if hardware.is_cuda and not real and not stage.named_cuda:
+    if hardware.is_cuda and not real and not context.named_cuda:
         assumptions.append(
             f"The script put nothing on a GPU. The figures are as if it ran on {hardware.name}."
         )
@@ -93,22 +93,22 @@ def measure_script(
     if cap is not None:
         index = torch.cuda.current_device() if device.index is None else device.index
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / hardware.capacity_bytes), index)
-    stage = CountedStage(device)
-    run_script(request, stage, deadline, contextlib.nullcontext())
-    return Footprint("measured", stage.peak_bytes, torch.cuda.max_memory_reserved(device))
+    context = CountingContext(device)
+    run_script(request, context, deadline, contextlib.nullcontext())
+    return Footprint("measured", context.peak_bytes, torch.cuda.max_memory_reserved(device))
 
 
 def _watch(
     request: Request, hardware: Hardware, deadline: Deadline, real: bool, left_out: set[str]
-) -> tuple[LoopProfile, Trace, Stage]:
+) -> tuple[LoopProfile, Trace, ScriptContext]:
     on_real_gpu = real and hardware.is_cuda
-    with record(request.device or hardware.kind) if real else simulate_script(hardware) as ledger:
-        stage = Stage(ledger) if on_real_gpu else SharedStage(ledger, is_cuda=hardware.is_cuda)
+    with record(request.device or hardware.kind) if real else simulate_script(hardware) as tracker:
+        context = ScriptContext(tracker) if on_real_gpu else HostContext(tracker, is_cuda=hardware.is_cuda)
         loop_profile = run_script(
-            request, stage, deadline, pretending(hardware, left_out, real_gpu=on_real_gpu)
+            request, context, deadline, mocked_device(hardware, left_out, real_gpu=on_real_gpu)
         )
-    assert stage.trace is not None
-    return loop_profile, stage.trace, stage
+    assert context.trace is not None
+    return loop_profile, context.trace, context
 
 
 def _describe(request: Request, loop_profile: LoopProfile) -> str:
@@ -144,7 +144,7 @@ def _holding(ballast: Tensor, loss_fn: LossFn, model: nn.Module, batch: Any) -> 
 
 
 def _fill(workload: Workload, outside: list[object], device: torch.device) -> None:
-    """Memory and time depend on shapes. Small numbers keep the arithmetic finite."""
+    """Give fake tensors small values, which keep the arithmetic finite. Memory and time depend on shapes."""
     workload.optimizer.state.clear()
     own = {*workload.parameters(), *workload.model.buffers(), *tensors_in(workload.batch)}
     for tensor in dict.fromkeys([*own, *_tensors_held([workload.model, *outside])]):

@@ -69,7 +69,7 @@ def _join_alone(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    """Whatever backend and address the script names, no network is needed for one rank."""
+    """Start a group of one rank with no network, whatever backend and address the script names."""
     ranks = world_size if world_size > 0 else int(os.environ.get("WORLD_SIZE", "1"))
     if ranks > 1:
         raise UsageError(f"The script would wait for {ranks} ranks. {AS_ONE_PROCESS}")
@@ -106,7 +106,7 @@ def _answers(hardware: Hardware) -> dict[str, Any]:
 
 
 def _answering(real: Any, answer: Any) -> Any:
-    """torch and leanstep still hear the truth: they would act on the answer."""
+    """Wrap a function to give `answer`, except to torch and leanstep, which would act on it."""
 
     def ask(*args: Any, **kwargs: Any) -> Any:
         hears_truth = frame_package(sys._getframe(1)) in ("torch", OWN_PACKAGE, "triton")
@@ -122,18 +122,18 @@ def _answering(real: Any, answer: Any) -> Any:
 
 
 def _made_by(real: type, make: Callable[..., Any]) -> type:
-    """Still a class, since annotations and isinstance need one."""
+    """A class whose instances come from `make`, since annotations and isinstance need a class."""
     methods = {
         "__call__": lambda cls, *args, **kwargs: make(*args, **kwargs),
         "__instancecheck__": lambda cls, value: isinstance(value, real),
     }
-    made: type = type("Pretended", (type(real),), methods)(real.__name__, (real,), {})
+    made: type = type("Mocked", (type(real),), methods)(real.__name__, (real,), {})
     return made
 
 
 @contextlib.contextmanager
-def pretending(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterator[None]:
-    """`seen` collects the features that the script asked for, and that were left out."""
+def mocked_device(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iterator[None]:
+    """Answer as the planned device. `seen` collects the features that were asked for and left out."""
 
     def compile_nothing(model: Any = None, *args: Any, **kwargs: Any) -> Any:
         seen.add("compile")

@@ -1,4 +1,4 @@
-"""Follow a script's loop through two updates: its phases, its habits, and where each part is written."""
+"""Follow a script's loop through two updates: what it does, and where each part is written."""
 
 import functools
 import sys
@@ -19,9 +19,9 @@ from leanstep.core import tracer
 from leanstep.core.errors import UsageError
 from leanstep.core.frames import frame_package
 from leanstep.core.trace import Phase
+from leanstep.targets.script.context import ScriptContext, is_bookkeeping, operands, writes
 from leanstep.targets.script.inputs import Inputs, take_inputs
 from leanstep.targets.script.slicing import Forward, Site, find_forward, user_frames
-from leanstep.targets.script.stage import Stage, is_bookkeeping, operands, writes
 from leanstep.targets.syntax import lines_of
 from leanstep.targets.user_code import frames_from
 from leanstep.tracing.patching import Interception, intercepted
@@ -61,10 +61,10 @@ class LoopProfile:
 
 
 class ScriptObserver(PhaseDetector, TorchFunctionMode):
-    def __init__(self, stage: Stage, on_backward: Callable[[], None]) -> None:
+    def __init__(self, context: ScriptContext, on_backward: Callable[[], None]) -> None:
         super().__init__()
         self.loop_profile = LoopProfile()
-        self._stage, self._on_backward = stage, on_backward
+        self._context, self._on_backward = context, on_backward
         self._undo = ExitStack()
         self._step_is_open = False
         self._passes = 0  # since the last update
@@ -92,11 +92,11 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
             (torch.nn.utils.clip_grad, "clip_grad_norm_", self._clip),
             *((owner, name, self._plumbing) for owner, name in plumbing),
         ]
-        with self._undo, self.following(), intercepted(hooks), self._stage.recording(on=False), self:
+        with self._undo, self.following(), intercepted(hooks), self._context.recording(on=False), self:
             yield
 
     def finish(self) -> None:
-        """The script has ended: an update by hand is known only once nothing else follows."""
+        """Count a last update by hand, which is known only once nothing else follows."""
         if not self.done:
             try:
                 self._end_manual_update()
@@ -105,13 +105,13 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
 
     @contextmanager
     def inside(self) -> Iterator[None]:
-        with super().inside(), self._stage.recording():
+        with super().inside(), self._context.recording():
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.is_foreign():
-            return self._stage.run(func, args, kwargs)
+            return self._context.run(func, args, kwargs)
         if self.depth:
             return func(*args, **kwargs)
         self._take_inputs()
@@ -125,11 +125,11 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         if uses_weights:  # a forward pass that calls no module
             self._note_forward_site()
             self._begin_forward()
-        return self._stage.run(func, args, kwargs)
+        return self._context.run(func, args, kwargs)
 
     def run_model(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         profile = self.loop_profile
-        with self._stage.recording(on=False):
+        with self._context.recording(on=False):
             self._take_inputs()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         self._note_forward_site()  # a frozen teacher's pass belongs in loss_fn too
@@ -142,7 +142,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         evaluates = not trains and (
             self.phase == "setup" or (module in profile.modules and not module.training)
         )
-        return self._stage.call(call, module, args, kwargs, evaluates=evaluates, passes=self._passes)
+        return self._context.call(call, module, args, kwargs, evaluates=evaluates, passes=self._passes)
 
     def _begin_forward(self) -> None:
         if self.done:
@@ -190,7 +190,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         self._wants_inputs = False
         with unobserved():
             try:
-                inputs = take_inputs(forward, frames, self._stage.clone)
+                inputs = take_inputs(forward, frames, self._context.clone)
             except Exception as error:  # the script must not see our failure
                 return self._object(f"its batch could not be told from its other variables ({error!r})")
             before = loop_profile.inputs.shapes if loop_profile.inputs else inputs.shapes
@@ -243,7 +243,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
             )
 
     def _follow_accelerate(self, accelerate: Any) -> None:
-        """Its autocast is inside the model's forward, and it clips with code of its own."""
+        """Read accelerate's precision and follow its clipping, both of which it does with code of its own."""
 
         def clip(real: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
             return self._clip(functools.partial(real, accelerator), *args, **kwargs)
@@ -303,7 +303,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
             return
         steps[optimizer] += 1
         self._stepped.add(optimizer)
-        self._stage.adopt(self.loop_profile.modules, optimizer)
+        self._context.adopt(self.loop_profile.modules, optimizer)
         self._count_passes()
         if self._stepped >= set(self._built):
             self._end_update()
@@ -315,7 +315,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         if self._passes and (self._written or any(_address(w) != old for w, old in self._weights.items())):
             where = next((f" ({stack[0]})" for stack in self.loop_profile.sites["gradients"]), "")
             self._object(f"it updates the weights by hand{where}, with no torch.optim optimizer")
-            self._stage.adopt(self.loop_profile.modules, None)
+            self._context.adopt(self.loop_profile.modules, None)
             self._count_passes()
             self._end_update()
 
@@ -332,7 +332,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
             if self._clears_gradients:  # as the script was about to
                 for weight in self._weights:
                     weight.grad = None
-            self._stage.close()
+            self._context.close()
             raise Stop
 
 
@@ -342,7 +342,7 @@ def _address(tensor: Tensor) -> int:
 
 
 def _mixes_weights_and_data(function: Any, tensors: list[Tensor]) -> bool:
-    """Logging a weight's norm, or loading a weight, is no forward pass."""
+    """Whether a call is part of a forward pass, unlike logging a weight's norm or loading a weight."""
     if len(tensors) < 2 or writes(function) or is_bookkeeping(function) or function in _AUTOGRAD:
         return False
     has_weight = any(tensor.is_leaf and tensor.requires_grad for tensor in tensors)

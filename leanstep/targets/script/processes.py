@@ -20,7 +20,7 @@ from leanstep.tracing.patching import intercepted
 
 @contextmanager
 def in_one_process(script: str) -> Iterator[None]:
-    """A lone rank runs in place. Any other process keeps its checkpoints, and ends at its first backward."""
+    """Run a lone rank in place. Any other process keeps its checkpoints, and ends at its first backward."""
     with ExitStack() as stack:
         sign = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trained")
         stack.enter_context(intercepted([(BaseProcess, "start", functools.partial(_start, sign))]))

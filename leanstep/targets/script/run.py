@@ -9,16 +9,16 @@ from types import ModuleType
 from leanstep.core.errors import UsageError
 from leanstep.targets.request import Request
 from leanstep.targets.script.checkpoints import Checkpoints
+from leanstep.targets.script.context import ScriptContext
 from leanstep.targets.script.observer import LoopProfile, ScriptObserver, Stop
 from leanstep.targets.script.processes import in_one_process
-from leanstep.targets.script.stage import Stage
 from leanstep.targets.user_code import failed_line, read_source
 
 Deadline = Callable[[float | None], None]  # how long the next sign of progress may take
 
 
 def run_script(
-    request: Request, stage: Stage, deadline: Deadline, reachable: AbstractContextManager[None]
+    request: Request, context: ScriptContext, deadline: Deadline, reachable: AbstractContextManager[None]
 ) -> LoopProfile:
     path = request.target.path.absolute()
     code = compile(read_source(path), str(path), "exec", dont_inherit=True)
@@ -26,7 +26,7 @@ def run_script(
     main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))
     sys.argv = [request.target.name, *request.script_args]
     sys.path.insert(0, str(path.resolve().parent))
-    observer = ScriptObserver(stage, on_backward=lambda: deadline(request.timeout))
+    observer = ScriptObserver(context, on_backward=lambda: deadline(request.timeout))
     ending = "ended"
     deadline(request.timeout)
     with in_one_process(request.target.name), Checkpoints().protected(), reachable, observer.watching():

@@ -72,7 +72,7 @@ class Site:
 
 
 def user_frames(frame: FrameType | None) -> list[FrameType]:
-    """Innermost first."""
+    """The user's own frames, innermost first."""
     return [frame for frame in frames_from(frame) if is_users(frame)]
 
 

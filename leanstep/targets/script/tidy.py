@@ -10,7 +10,7 @@ SKIPPED = "skipped"  # a Note: this micro-batch was like the last, and was not r
 
 
 def training_only(trace: Trace) -> Trace:
-    """Of the set-up and of evaluation, only what outlives them is kept."""
+    """The trace without set-up and evaluation, but for the tensors that outlive them."""
     events: list[Event] = []
     started = False
     aside: dict[Allocation, None] | None = {}

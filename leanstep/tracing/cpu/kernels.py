@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from leanstep import _torch
-from leanstep.tracing.calls import Call, dense_meta, names, size_of
+from leanstep.tracing.calls import Call, dense_meta, masked, names, size_of
 from leanstep.tracing.cpu import onednn
 from leanstep.tracing.scratch import (
     COMMON_RULES,
@@ -111,12 +111,10 @@ def _sparse_scratch(call: Call, results: list[Tensor]) -> list[Scratch]:
 
 def _group_norm_backward(call: Call) -> tuple[Tensor | None, ...]:
     """Under autocast the weights are wider than the input, which torch's meta kernel gets wrong."""
-    made = (
-        torch.empty_like(call["input"], device="meta"),
-        dense_meta(call["weight"]),
-        dense_meta(call["weight"]),
+    weight = call["weight"]
+    return masked(
+        call, torch.empty_like(call["input"], device="meta"), dense_meta(weight), dense_meta(weight)
     )
-    return tuple(tensor if wanted else None for tensor, wanted in zip(made, call["output_mask"], strict=True))
 
 
 _PROBES: dict[str, Callable[[Tensor], Tensor]] = {
@@ -166,9 +164,6 @@ _RULES: dict[str, Rule] = {
     "native_group_norm_backward": _group_sums,
     "gelu_backward": _gelu_backward,
     "col2im": copying("self"),
-    "avg_pool2d_backward": copying_images("self", "grad_output"),
-    "max_pool2d_with_indices": copying_images("self"),
-    "max_pool2d_with_indices_backward": copying_images("self", "grad_output"),
     "_ctc_loss_backward": temporaries_like("log_alpha"),
     "_embedding_bag_backward": temporaries_like("indices", 3),
 }

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from leanstep.tracing.calls import Call, size_of
+from leanstep.tracing.cuda.caching_allocator import rounded
 from leanstep.tracing.cuda.reductions import MULTIPROCESSORS
 from leanstep.tracing.scratch import Rule, Scratch, blocks, dense_copies
 from leanstep.tracing.target import Target
@@ -12,12 +13,8 @@ from leanstep.tracing.target import Target
 _FP32 = 4
 
 
-def _up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
-
-
 def _flash_width(width: int) -> int:
-    return _up(width, 32 if width <= 192 else 256)
+    return rounded(width, 32 if width <= 192 else 256)
 
 
 def _ungrouped(call: Call) -> list[int]:
@@ -38,7 +35,7 @@ def _flash_forward(call: Call, results: list[Tensor], target: Target) -> list[Sc
         for n in range(1, min(parts, 128) + 1)
         if n == 1 or math.ceil(parts / n) < math.ceil(parts / (n - 1))
     ]
-    occupancy = {n: tiles * n / _up(tiles * n, slots) for n in choices}
+    occupancy = {n: tiles * n / rounded(tiles * n, slots) for n in choices}
     splits = next(n for n in choices if occupancy[n] >= 0.85 * max(occupancy.values()))
     sums = splits * rows * heads * queries * _FP32 * (splits > 1)
     return blocks(sums, sums * _flash_width(width))
@@ -46,7 +43,7 @@ def _flash_forward(call: Call, results: list[Tensor], target: Target) -> list[Sc
 
 def _flash_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     rows, heads, queries, width = call["query"].shape
-    sums = rows * heads * _up(queries, 128) * _FP32
+    sums = rows * heads * rounded(queries, 128) * _FP32
     copies = dense_copies(call[name].transpose(1, 2) for name in ("grad_out", "out"))
     return copies + blocks(sums, sums * _flash_width(width), *_ungrouped(call))
 
@@ -73,7 +70,7 @@ def _efficient_backward(call: Call, results: list[Tensor], target: Target) -> li
     tiles = math.ceil(queries / tile_rows) * math.ceil(width / tile_columns)
     floats = tiles * (tile_rows * tile_columns + 4)
     if is_half and widest > 128:
-        floats += _up(keys, tile_columns) * (_up(width, tile_rows) + _up(value_width, tile_rows))
+        floats += rounded(keys, tile_columns) * (rounded(width, tile_rows) + rounded(value_width, tile_rows))
     sums = rows * heads * queries * _FP32
     stages = dense_copies([call["grad_out_"].transpose(1, 2)])
     if not is_half:

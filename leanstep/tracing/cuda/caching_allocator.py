@@ -130,7 +130,7 @@ class _ExpandablePool(_Pool):
                     self.add(last, start + size - last)
 
 
-class Block(NamedTuple):
+class MemoryBlock(NamedTuple):
     is_small: bool
     start: int
     size: int
@@ -149,8 +149,8 @@ class CachingAllocator:
     def reserved(self) -> int:
         return self._pools[0].reserved + self._pools[1].reserved
 
-    def allocate(self, size: int) -> Block | None:
-        """None where torch would raise OutOfMemoryError."""
+    def allocate(self, size: int) -> MemoryBlock | None:
+        """Take a block; None where torch would raise OutOfMemoryError."""
         size = rounded(size)
         is_small = size <= _LARGEST_SMALL
         pool = self._pools[is_small]
@@ -165,11 +165,11 @@ class CachingAllocator:
             self.peak_reserved = max(self.peak_reserved, self.reserved)
         found = pool.take(start)
         if found - size < pool.smallest_remainder:
-            return Block(is_small, start, found)
+            return MemoryBlock(is_small, start, found)
         pool.add(start + size, found - size)
-        return Block(is_small, start, size)
+        return MemoryBlock(is_small, start, size)
 
-    def free(self, block: Block) -> None:
+    def free(self, block: MemoryBlock) -> None:
         self._pools[block.is_small].add(block.start, block.size)
 
     def release_cached(self) -> None:

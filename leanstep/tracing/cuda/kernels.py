@@ -132,7 +132,7 @@ def _composite_kernels(target: Target) -> dict[str, Callable[..., Any]]:
 
 @contextmanager
 def cuda_kernels(target: Target) -> Iterator[None]:
-    """These sit in the dispatcher, so they also reach calls inside torch's layers and in recomputation."""
+    """Install CUDA's choices in the dispatcher, where they also reach torch's layers and recomputation."""
     with (
         _torch.kernels_replaced("AutocastCPU", autocast_kernels()),
         # With a kernel of its own, this one keeps its fused derivative.

@@ -40,7 +40,7 @@ def _reserve(call: Call) -> int:
 
 def forward_results(call: Call) -> tuple[Tensor | None, ...]:
     source = call["input"]
-    width = (call["proj_size"] or call["hidden_size"]) * (2 if call["bidirectional"] else 1)
+    width = (call["proj_size"] or call["hidden_size"]) * _directions(call)
     if call["batch_first"] and not call["batch_sizes"]:
         output = meta_tensor((source.shape[1], source.shape[0], width), source.dtype).transpose(0, 1)
     else:

@@ -87,7 +87,7 @@ def cuda_redirected(host: Host | None) -> Iterator[None]:
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
     def backward_in_mode(*args: Any, **kwargs: Any) -> Any:
-        """torch leaves function modes as it enters backward, but recomputation needs this one."""
+        """Enter the mode again: torch leaves function modes in backward, but recomputation needs this one."""
         with ExitStack() as stack:
             if not _torch.function_mode_is_active(mode):
                 stack.enter_context(mode)
@@ -106,7 +106,7 @@ def cuda_redirected(host: Host | None) -> Iterator[None]:
 
 
 def _given_the_cpu(method: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that takes a device, and that no function mode sees."""
+    """Wrap a method that takes a device, and that no function mode sees, to get the CPU for CUDA."""
 
     @functools.wraps(method)
     def on_cpu(owner: Any, *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ def _merged(dims: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 
 def staging_bytes(source: Tensor, dims: Sequence[int] | int | None, accumulator_bytes: int) -> int:
-    """Follows the launch configuration that torch's reduction kernel chooses."""
+    """The buffer's size, by the launch configuration that torch's reduction kernel chooses."""
     if not source.dim() or not source.numel():
         return 0
     chosen = [dims] if isinstance(dims, int) else dims or range(source.dim())

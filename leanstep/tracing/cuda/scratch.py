@@ -15,6 +15,7 @@ from leanstep.tracing.scratch import (
     copying_images,
     dense_copies,
     layout_of,
+    temporaries_like,
 )
 from leanstep.tracing.sparse import entries, is_sparse
 from leanstep.tracing.target import Target
@@ -89,10 +90,6 @@ def _scan(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     return blocks(size_of(results[0]) * (source.dtype != results[0].dtype or not source.is_contiguous()))
 
 
-def _softmax_backward(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
-    return blocks(size_of(call["grad_output"]))  # the gradient times the output
-
-
 def _sorted_indices(count: int) -> tuple[int, ...]:
     """Keys and positions before and after a radix sort, and its double buffer."""
     return (*[count * _INDEX] * 3, 2 * count * _INDEX)
@@ -161,16 +158,10 @@ def _fft(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:
     return blocks(size_of(call["self"]) * (call.name == "_fft_c2r"))  # cuFFT overwrites its input
 
 
-def _coalescing(matrix: Tensor) -> tuple[int, ...]:
-    count = entries(matrix)
-    needed = matrix.is_sparse and not matrix.is_coalesced()
-    return (*[count * _INDEX] * 3, 2 * count * _INDEX) if needed else ()
-
-
 def _sparse_scratch(call: Call, results: list[Tensor]) -> list[Scratch]:
     matrix = next(tensor for tensor in call.tensors if is_sparse(tensor))
     if call.name in ("_coalesce", "_to_sparse_csr", "sparse_mask"):
-        return blocks(*_coalescing(matrix))
+        return blocks(*_sorted_indices(entries(matrix))) * (matrix.is_sparse and not matrix.is_coalesced())
     if call.name not in ("mm", "addmm", "_sparse_addmm") or is_sparse(results[0]):
         return []
     if not matrix.is_sparse:  # a transposed CSR matrix is converted back
@@ -200,7 +191,7 @@ _RULES: dict[str, Rule] = {
     "convolution_backward": convolutions.backward_scratch,
     "_cudnn_rnn": recurrence.forward_scratch,
     "_cudnn_rnn_backward": recurrence.backward_scratch,
-    "_softmax_backward_data": _softmax_backward,
+    "_softmax_backward_data": temporaries_like("grad_output"),  # the gradient times the output
     "embedding_dense_backward": _embedding_backward,
     "sort": _sort,
     "topk": _topk,
@@ -215,10 +206,7 @@ _RULES: dict[str, Rule] = {
     "upsample_nearest2d_backward": _upsample_backward,
     "_fused_rms_norm": copying("input"),
     "_fused_rms_norm_backward": copying("input", "grad_out"),
-    "max_pool2d_with_indices": copying_images("self"),
-    "max_pool2d_with_indices_backward": copying_images("self", "grad_output"),
     "avg_pool2d": copying_images("self"),
-    "avg_pool2d_backward": copying_images("self", "grad_output"),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep.tracing.calls import Call, dense_meta, meta_tensor
+from leanstep.tracing.calls import Call, dense_meta, masked, meta_tensor
 from leanstep.tracing.cuda import recurrence
 
 
@@ -28,14 +28,8 @@ def _rms_norm(call: Call) -> tuple[Tensor | None, ...]:
     return dense_meta(source), meta_tensor(statistics, torch.promote_types(source.dtype, torch.float32))
 
 
-def _rms_norm_backward(call: Call) -> tuple[Tensor | None, ...]:
-    wanted = zip((call["input"], call["weight"]), call["output_mask"], strict=True)
-    return tuple(dense_meta(tensor) if is_wanted else None for tensor, is_wanted in wanted)
-
-
-def _layer_norm_backward(call: Call) -> tuple[Tensor | None, ...]:
-    wanted = zip((call["input"], call["weight"], call["bias"]), call["output_mask"], strict=True)
-    return tuple(dense_meta(tensor) if is_wanted else None for tensor, is_wanted in wanted)
+def _norm_backward(*names: str) -> Callable[[Call], Any]:
+    return lambda call: masked(call, *(dense_meta(call[name]) for name in names))
 
 
 def _softmax_backward(call: Call) -> Tensor:
@@ -45,11 +39,11 @@ def _softmax_backward(call: Call) -> Tensor:
 RULES: dict[str, Callable[[Call], Any]] = {
     "log_sigmoid_forward": lambda call: (dense_meta(call["self"]), meta_tensor((0,), call["self"].dtype)),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
-    "native_layer_norm_backward": _layer_norm_backward,
+    "native_layer_norm_backward": _norm_backward("input", "weight", "bias"),
     "_cudnn_rnn": recurrence.forward_results,
     "_cudnn_rnn_backward": recurrence.backward_results,
     "_thnn_fused_gru_cell": _gru_cell,
     "_thnn_fused_gru_cell_backward": _gru_cell_backward,
     "_fused_rms_norm": _rms_norm,
-    "_fused_rms_norm_backward": _rms_norm_backward,
+    "_fused_rms_norm_backward": _norm_backward("input", "weight"),
 }

@@ -46,25 +46,25 @@ def is_bookkeeping(function: Any) -> bool:
     return getattr(function, "__name__", "") in ("__get__", "__set__", "_has_compatible_shallow_copy_type")
 
 
-class Stage:
-    """Runs everything as it is. With a ledger, on a device that is not the host, that records it all."""
+class ScriptContext:
+    """Runs everything as it is. With a tracker, on a device that is not the host, that records it all."""
 
-    def __init__(self, ledger: Any = None) -> None:
-        self.ledger = ledger
+    def __init__(self, tracker: Any = None) -> None:
+        self.tracker = tracker
         self.trace: Trace | None = None
         self.named_cuda = False
         self._owner = this_thread()
         self._adopted: set[nn.Module] = set()
 
     def is_elsewhere(self) -> bool:
-        """In a loader's worker, or another thread."""
+        """Whether this runs in a loader's worker, or another thread."""
         return self._owner != this_thread()
 
     def recording(self, on: bool = True) -> AbstractContextManager[None]:
         return nullcontext()
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """A torch function that the script calls itself, outside any model."""
+        """Run a torch function that the script calls itself, outside any model."""
         return function(*args, **kwargs)
 
     def call(
@@ -80,10 +80,10 @@ class Stage:
             tracer.note(EVALUATION, False)
 
     def adopt(self, modules: Iterable[nn.Module], optimizer: torch.optim.Optimizer | None) -> None:
-        if self.ledger is not None:
+        if self.tracker is not None:
             for module in modules:
-                self.ledger.adopt(model=module)
-            self.ledger.adopt(optimizer=optimizer)
+                self.tracker.adopt(model=module)
+            self.tracker.adopt(optimizer=optimizer)
 
     @staticmethod
     def clone(tensor: Tensor) -> Tensor:
@@ -92,12 +92,12 @@ class Stage:
             return copy.requires_grad_(tensor.requires_grad and tensor.is_leaf)
 
     def close(self) -> None:
-        """Now, before the script's variables are released."""
-        if self.ledger is not None and self.trace is None:
-            self.trace = self.ledger.trace()
+        """Take the trace, before the script's variables are released."""
+        if self.tracker is not None and self.trace is None:
+            self.trace = self.tracker.trace()
 
 
-class CountedStage(Stage):
+class CountingContext(ScriptContext):
     """Reads the CUDA allocator's own peak, leaving out evaluation."""
 
     def __init__(self, device: torch.device) -> None:
@@ -119,22 +119,22 @@ class CountedStage(Stage):
         self.peak_bytes = max(self.peak_bytes, torch.cuda.max_memory_allocated(self._device))
 
 
-class SharedStage(Stage):
+class HostContext(ScriptContext):
     """The CPU is the host, and is the device or stands in for it."""
 
-    def __init__(self, ledger: Any, *, is_cuda: bool) -> None:
-        super().__init__(ledger)
+    def __init__(self, tracker: Any, *, is_cuda: bool) -> None:
+        super().__init__(tracker)
         self._is_cuda = is_cuda
         self._evaluated: set[Any] = set()
         self._results: dict[Any, tuple[Any, list[bool]]] = {}
 
     @contextmanager
     def recording(self, on: bool = True) -> Iterator[None]:
-        before, self.ledger.is_paused = self.ledger.is_paused, not on
+        before, self.tracker.is_paused = self.tracker.is_paused, not on
         try:
             yield
         finally:
-            self.ledger.is_paused = before
+            self.tracker.is_paused = before
 
     def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function is Tensor.pin_memory:
@@ -163,7 +163,7 @@ class SharedStage(Stage):
         if is_cuda or isinstance(device, torch.device) or kwargs.get("requires_grad"):
             return True
         if tensors:
-            return any(t.requires_grad or self.ledger.tracks(t) or is_fake(t) for t in tensors)
+            return any(t.requires_grad or self.tracker.tracks(t) or is_fake(t) for t in tensors)
         return (device is None and has_default_device()) or _is_building_module()
 
     def _placed(self, value: Any) -> Any:
@@ -176,7 +176,7 @@ class SharedStage(Stage):
     def _uploaded(self, tensor: Tensor) -> Tensor:
         with unobserved():
             is_plain = tensor.layout is torch.strided and tensor.is_cpu and not nn.parameter.is_lazy(tensor)
-            if not is_plain or not tensor.dim() or tensor.grad_fn is not None or self.ledger.tracks(tensor):
+            if not is_plain or not tensor.dim() or tensor.grad_fn is not None or self.tracker.tracks(tensor):
                 return tensor
         copy = self._allocated_like(tensor)
         tracer.label(copy, "parameters" if tensor.requires_grad else "inputs")
@@ -221,7 +221,7 @@ class SharedStage(Stage):
         return result
 
     def _replay(self, template: Any, with_gradient: list[bool]) -> Callable[..., Any]:
-        """A pass like one already seen costs the same, so only its outputs are made."""
+        """Make only the outputs of a pass, since one like it has been seen and costs the same."""
 
         def replay(*args: Any, **kwargs: Any) -> Any:
             flags = iter(with_gradient)
