@@ -11,7 +11,7 @@ from pathlib import Path
 
 from leanstep.backends.backend import Backend
 
-from forked import ProcessGroup, run_forked  # isort: skip  # before torch
+from forked import Job, run_forked  # isort: skip  # before torch
 
 import torch
 from speed import GIB, WORKLOADS, preload
@@ -81,7 +81,7 @@ def main():
     options = parser.parse_args()
     preload()
     jobs = [
-        ProcessGroup(
+        Job(
             {"workload": name, "precision": precision, "gib": gib},
             plan_and_run,
             (name, precision, gib),

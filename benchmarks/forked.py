@@ -19,7 +19,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 @dataclass
-class ProcessGroup:
+class Job:
     label: dict[str, Any]  # copied into the row
     function: Callable[..., dict[str, Any]]
     args: tuple[Any, ...] = ()
@@ -28,7 +28,7 @@ class ProcessGroup:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def _work(job: ProcessGroup, pipe: Connection) -> None:
+def _work(job: Job, pipe: Connection) -> None:
     os.environ.update(job.environment)
     try:
         row = job.function(*job.args)
@@ -40,12 +40,12 @@ def _work(job: ProcessGroup, pipe: Connection) -> None:
 
 
 def run_forked(
-    jobs: Iterable[ProcessGroup], *, processes: int = 1, gib: float = 72.0, seconds: float = float("inf")
+    jobs: Iterable[Job], *, processes: int = 1, gib: float = 72.0, seconds: float = float("inf")
 ) -> Iterator[dict[str, Any]]:
     """Yield one row for each job as it ends. A job that fails or runs out of time gets an "error"."""
     context = multiprocessing.get_context("fork")
     waiting, end = list(jobs), time.monotonic() + seconds
-    running: dict[Any, tuple[ProcessGroup, Any, float]] = {}
+    running: dict[Any, tuple[Job, Any, float]] = {}
     while waiting or running:
         for job in list(waiting):
             has_room = not running or job.gib + sum(other.gib for other, _, _ in running.values()) <= gib

@@ -6,7 +6,7 @@ python -m benchmarks.prediction fits           # how those ran on the card
 python -m benchmarks.prediction speed          # time and RAM against depth, and the refusal of a long step
 """
 
-from benchmarks.forked import ProcessGroup, run_forked  # isort: skip
+from benchmarks.forked import Job, run_forked  # isort: skip
 
 import argparse
 import json
@@ -114,10 +114,10 @@ def endless():
 
 def speed(_):
     jobs = [
-        ProcessGroup({"name": "GPT-2 small"}, lambda: timed_trace(build("gpt2_small", H100))),
-        ProcessGroup({"name": "Llama 7 B, 32 layers"}, llama, (32,)),
-        ProcessGroup({"name": "Llama 65 B, 320 layers"}, llama, (320,), seconds=300),
-        ProcessGroup({"name": "an endless step"}, endless),
+        Job({"name": "GPT-2 small"}, lambda: timed_trace(build("gpt2_small", H100))),
+        Job({"name": "Llama 7 B, 32 layers"}, llama, (32,)),
+        Job({"name": "Llama 65 B, 320 layers"}, llama, (320,), seconds=300),
+        Job({"name": "an endless step"}, endless),
     ]
     for row in run_forked(jobs):
         print(f"{row['name']}: {row.get('text') or row['error']}")

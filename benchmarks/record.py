@@ -3,7 +3,7 @@
 python -m benchmarks.record FOLDER [PART ...] [--budgets FILE]
 """
 
-from benchmarks.forked import ProcessGroup, run_forked  # isort: skip
+from benchmarks.forked import Job, run_forked  # isort: skip
 
 import argparse
 import contextlib
@@ -292,7 +292,7 @@ def model_jobs():
     for name in [*models.STUDIED, *models.SET_ASIDE]:
         for precision in ("fp32", "bf16"):
             keep = "kernels" if name in models.STUDIED else ""
-            yield ProcessGroup(
+            yield Job(
                 {"workload": name, "precision": precision},
                 plain_loop,
                 (name, precision, False, 0, keep),
@@ -304,30 +304,30 @@ def layer_jobs():
     names = list(layers.CASES)
     for precision in layers.PRECISIONS:
         for part in range(3):
-            yield ProcessGroup({"precision": precision}, layer_cases, (precision, names[part::3]), gib=1.5)
+            yield Job({"precision": precision}, layer_cases, (precision, names[part::3]), gib=1.5)
 
 
 def recurrence_jobs():
     for index in range(3):
-        yield ProcessGroup({"kind": "recurrence"}, random_kernels, ("recurrence", 400 * index, 15), gib=4)
+        yield Job({"kind": "recurrence"}, random_kernels, ("recurrence", 400 * index, 15), gib=4)
 
 
 def kernel_jobs():
     for kind, count in (("convolution", 5), ("attention", 2)):
         for index in range(count):
-            yield ProcessGroup({"kind": kind}, random_kernels, (kind, 400 * index, 20), gib=4)
-    yield ProcessGroup({"kind": "squeezed"}, random_kernels, ("convolution", 0, 20, True), gib=3)
+            yield Job({"kind": kind}, random_kernels, (kind, 400 * index, 20), gib=4)
+    yield Job({"kind": "squeezed"}, random_kernels, ("convolution", 0, 20, True), gib=3)
     for name, gib in (("unet_dice", 17), ("resnet50", 8), ("graph_sparse_mm", 8)):
-        yield ProcessGroup({"kind": name}, plain_loop, (name, "fp32", False, 0, "kernels"), gib=gib)
+        yield Job({"kind": name}, plain_loop, (name, "fp32", False, 0, "kernels"), gib=gib)
     for name in ("unet_dice", "resnet50"):
-        yield ProcessGroup({"kind": name}, plain_loop, (name, "bf16", False, 0, "kernels"), gib=8)
+        yield Job({"kind": name}, plain_loop, (name, "bf16", False, 0, "kernels"), gib=8)
 
 
 def allocator_jobs():
     for expandable in (False, True):
         environment = EXPANDABLE if expandable else {}
         for seed, cap in enumerate((0, 700 * MIB, 1000 * MIB)):
-            yield ProcessGroup(
+            yield Job(
                 {"cap": cap, "expandable": expandable},
                 random_history,
                 (seed, cap),
@@ -338,7 +338,7 @@ def allocator_jobs():
             for cap in (int(gib * GIB) for gib in caps):
                 label = {"workload": name, "precision": precision, "recompute": recompute, "cap": cap}
                 args = (name, precision, recompute, cap, "history")
-                yield ProcessGroup(
+                yield Job(
                     label | {"expandable": expandable},
                     plain_loop,
                     args,
@@ -351,11 +351,11 @@ def fits_jobs(budgets):
     for row in budgets:
         args = (row["workload"], row["precision"], False, row["budget"])
         environment = EXPANDABLE if row["expandable"] else {}
-        yield ProcessGroup(row, plain_loop, args, row["budget"] / GIB + 0.8, environment=environment)
+        yield Job(row, plain_loop, args, row["budget"] / GIB + 0.8, environment=environment)
 
 
 PARTS = {
-    "attention": lambda: [ProcessGroup({}, attention_choices, gib=1)],
+    "attention": lambda: [Job({}, attention_choices, gib=1)],
     "layers": layer_jobs,
     "recurrence": recurrence_jobs,
     "kernels": kernel_jobs,

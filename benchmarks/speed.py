@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from forked import ProcessGroup, run_forked  # isort: skip  # before torch
+from forked import Job, run_forked  # isort: skip  # before torch
 
 import torch
 from speed_peers import Recipe
@@ -166,7 +166,7 @@ def run(cells, *, peers=True, processes=14, seconds=float("inf")):
     tightest = {(cell.workload, cell.peer): cell for cell in sorted(cells, key=lambda cell: -cell.gib)}
     with tempfile.NamedTemporaryFile() as lock:
         jobs = [
-            ProcessGroup(
+            Job(
                 {"workload": cell.workload, "gib": cell.gib, "who": "peer" if peer else "leanstep"}
                 | ({"recipe": str(peer)} if peer else {}),
                 measure,

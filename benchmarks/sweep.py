@@ -10,15 +10,14 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from forked import ProcessGroup, run_forked  # isort: skip  # before torch
+from forked import Job, run_forked  # isort: skip  # before torch
 
 import torch
 from fit_pairs import build
 from speed import GIB, device_lock, preload, timed
 
-from leanstep.backends.backend import Backend
-from leanstep.backends.calibration import calibrated
-from leanstep.backends.cards import detect
+from leanstep.backends.present import detect
+from leanstep.backends.select import backend_for
 from leanstep.core.options import Options
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Planner
@@ -50,8 +49,8 @@ def grid(planner, limits):
 def sweep(name, precision, gib, lock):
     where, limits = torch.device("cuda", 0), Limits(int(gib * GIB))
     with device_lock(lock, fcntl.LOCK_SH):
-        workload, device = build(name, where), Backend(calibrated(detect(where), where), where)
-        planner = Planner(workload, device.hardware, Options(precision), device)
+        workload, device = build(name, where), backend_for(detect(where), where)
+        planner = Planner(workload, device, Options(precision))
         chosen = planner.decide(limits, {}).plan
         plans = [chosen, *(plan.using("expandable_segments", {}) for plan in grid(planner, limits) if plan)]
         traces = [planner.predictor.outcome(plan.using("expandable_segments", None)).trace for plan in plans]
@@ -82,9 +81,7 @@ def main():
     options = parser.parse_args()
     preload()
     with tempfile.NamedTemporaryFile() as lock:
-        jobs = [
-            ProcessGroup({"workload": c[0], "gib": c[2]}, sweep, (*c, lock.name), seconds=200) for c in CELLS
-        ]
+        jobs = [Job({"workload": c[0], "gib": c[2]}, sweep, (*c, lock.name), seconds=200) for c in CELLS]
         results = list(run_forked(jobs, processes=len(jobs)))
     errors = []
     for result in results:

@@ -62,13 +62,13 @@ def plan(
     workload = checked(Workload(model, optimizer, loss_fn or default_loss, batch, max_grad_norm, split_batch))
     return plan_workload(
         workload,
-        resolve_hardware(device, gpu),
+        resolve_hardware(device, gpu, model),
         budget=budget,
         mixed_precision=mixed_precision,
         host_memory=host_memory,
         ranks=gpus,
         allow_inexact_split=allow_inexact_split,
-        where=None if gpu else resolve_device(device),
+        where=None if gpu else resolve_device(device, model),
     )
 
 

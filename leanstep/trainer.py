@@ -12,7 +12,7 @@ from torch import nn
 
 from leanstep.analysis.splits import guess_axes
 from leanstep.backends.backend import bytes_on
-from leanstep.backends.cards import detect
+from leanstep.backends.present import detect
 from leanstep.backends.select import backend_for, resolve_device
 from leanstep.control import launch
 from leanstep.control.controller import Controller
@@ -42,7 +42,7 @@ class LeanTrainer:
             By default, `model(**batch).loss`.
         budget: Bytes, a size such as "6GiB" or "50%", or "auto" for all that is free.
         mixed_precision: "no", "bf16", "fp16", or "auto" to lower the precision only if that is needed.
-        device: Where to train. By default a GPU, if there is one.
+        device: Where to train. By default the model's GPU, or else any GPU that there is.
         max_grad_norm: Clip the gradients to this norm.
         scheduler: Stepped after each update.
         split_batch: Called as `split_batch(batch, pieces)`, for a batch that has no rows to split by.
@@ -84,7 +84,7 @@ class LeanTrainer:
         self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
         ranks, device = launch.join(accelerator, device)
         mixed_precision = launch.precision_of(accelerator, mixed_precision)
-        self.device = resolve_device(device)
+        self.device = resolve_device(device, model)
         self.steps = 0
         self.position = Position()
         backend = backend_for(detect(self.device), self.device)
@@ -141,7 +141,8 @@ class LeanTrainer:
         """
         self._check_open()
         modes = [(module, module.training) for module in self.model.modules()]
-        total, rows = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        wide = torch.float32 if "float64" in self._controller.backend.hardware.lacks else torch.float64
+        total, rows = torch.zeros((), dtype=wide, device=self.device), 0
         self.model.eval()
         try:
             for whole in loader:
@@ -153,7 +154,7 @@ class LeanTrainer:
                         0 if self._job.is_idle() else Split(next(guess_axes(batch), {})).rows(batch),
                     )
                 )
-                total, rows = total + result.loss.double() * size, rows + size
+                total, rows = total + result.loss.to(wide) * size, rows + size
                 if on_batch is not None and not self._job.is_idle():
                     on_batch(batch, result)
         finally:

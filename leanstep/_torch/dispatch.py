@@ -139,3 +139,20 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+def attention_kernel(device: torch.device, *args: Any, enable_gqa: bool) -> str:
+    """The kernel that torch picks on a device for tensors laid out like these, none of which is read."""
+    with unobserved(), no_autocast():
+        anchor = torch.empty(1, device=device)
+
+        def laid_out(tensor: torch.Tensor) -> torch.Tensor:
+            size = tensor.untyped_storage().nbytes()
+            storage = _C._construct_storage_from_data_pointer(anchor.data_ptr(), anchor.device, size)
+            copy = torch.empty(0, dtype=tensor.dtype, device=device)
+            copy.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            return copy.requires_grad_(tensor.requires_grad)
+
+        moved = [laid_out(arg) if isinstance(arg, torch.Tensor) else arg for arg in args]
+        choice = aten._fused_sdp_choice(*moved, enable_gqa=enable_gqa)
+    return str(_C._SDPBackend(choice).name).lower().removesuffix("_attention")

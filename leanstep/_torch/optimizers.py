@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -67,3 +68,10 @@ def without_hooks(optimizer: Optimizer) -> Optimizer:
     vars(clone).update(vars(optimizer), _optimizer_step_pre_hooks={}, _optimizer_step_post_hooks={})
     vars(clone).pop("step", None)
     return clone
+
+
+def capturable_checks() -> list[tuple[Any, str]]:
+    """Where each of torch's optimizers looks up the devices that take `capturable=True`, to patch."""
+    name = "_get_capturable_supported_devices"
+    modules = {sys.modules[kind.__module__] for kind in vars(torch.optim).values() if isinstance(kind, type)}
+    return [(module, name) for module in modules if name in vars(module)]

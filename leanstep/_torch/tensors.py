@@ -101,3 +101,12 @@ def sparse_from_parts(
     return aten._sparse_coo_tensor_with_dims_and_tensors(
         sparse_dims, len(shape) - sparse_dims, shape, *parts, is_coalesced=coalesced, **options
     )
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that a GPU's random operators draw from."""
+    if device.type == "mps":
+        return torch.mps._get_default_mps_generator()
+    module = getattr(torch, device.type)
+    module.init()
+    return module.default_generators[module.current_device() if device.index is None else device.index]

@@ -1,5 +1,6 @@
 """What leanstep asks of a device: memory, counters, a cap, host buffers and streams."""
 
+import os
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,10 +12,11 @@ from leanstep import _torch
 from leanstep.backends.host import usable_host_bytes
 from leanstep.core import tracer, trees
 from leanstep.core.figures import Footprint
-from leanstep.core.hardware import Hardware
+from leanstep.core.hardware import Feature, Hardware
 
 Event = Any  # marks a point on a stream
 HOST = torch.device("cpu")
+PREDICT_VARIABLE = "LEANSTEP_PREDICT"
 
 
 class Backend:
@@ -29,12 +31,23 @@ class Backend:
         self.hardware, self.device = hardware, device
         self._busy: set[str] = set()
 
+    # Abilities.
+
+    def missing_features(self) -> list[Feature]:
+        """Try what the allocator can do, and list what fails."""
+        return []
+
+    def find_pin_limit(self) -> int | None:
+        """Try how much host memory can be pinned. None if no limit was met."""
+        return None
+
     # Memory.
 
     def free_bytes(self, held: int = 0) -> int:
         """What the allocator could reserve right now. `held` is the workload's own memory on the host."""
         if self.hardware.is_cuda:
-            return int((self.hardware.capacity_bytes - self.hardware.context_bytes) * 0.99)
+            taken = self.hardware.context_bytes + self.hardware.desktop_bytes
+            return int((self.hardware.capacity_bytes - taken) * 0.99)
         return usable_host_bytes() + held
 
     def allocated_bytes(self) -> int:
@@ -47,6 +60,13 @@ class Backend:
 
     def empty_cache(self) -> None:
         """Hand cached memory back to the driver."""
+
+    def synchronize(self) -> None:
+        """Block until the device has done all that is queued."""
+
+    def count_from_here(self) -> Callable[[], int]:
+        """Start to count. The result tells how far the allocator's count has risen since; 0 if unknown."""
+        return lambda: 0
 
     def use_expandable_segments(self, wanted: bool) -> None:
         """Switch how the allocator grows, if it has a choice."""
@@ -127,6 +147,14 @@ class Backend:
 
     def _block_on(self, event: Event) -> None:
         pass
+
+
+def why_measured(hardware: Hardware) -> str:
+    """Why plans for this hardware come from real steps; empty if its memory can be predicted."""
+    if hardware.kind not in ("cuda", "cpu"):
+        return f"The memory of kernels on the {hardware.name} cannot be predicted"
+    is_off = hardware.present and os.environ.get(PREDICT_VARIABLE, "").strip().lower() in ("0", "no", "false")
+    return f"{PREDICT_VARIABLE} turns prediction off" if is_off else ""
 
 
 class InFlight:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP_FILES = (  # the limit, the use, and the statistic for cache that the kernel can drop
-    ("", "memory.max", "memory.current", "inactive_file"),
-    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+_CGROUP_FILES = (  # the limit, the use, and the prefix of the statistics of the page cache
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -26,7 +26,7 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and the use of each control group that holds this process."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        for controller, limit_file, use_file, cache in _CGROUP_FILES:
+        for controller, limit_file, use_file, prefix in _CGROUP_FILES:
             if controller not in controllers.split(","):
                 continue
             inner = Path(group.lstrip("/"))
@@ -34,7 +34,12 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
                 folder = root / "sys/fs/cgroup" / controller / level
                 limit, used = _read(folder / limit_file).strip(), _read(folder / use_file).strip()
                 if limit.isdigit() and used.isdigit():
-                    yield int(limit), int(used) - (_field(_read(folder / "memory.stat"), cache) or 0)
+                    # The kernel drops cached files to make room, even those that were read lately.
+                    statistics = _read(folder / "memory.stat")
+                    cached = (
+                        _field(statistics, f"{prefix}{age}_file") or 0 for age in ("active", "inactive")
+                    )
+                    yield int(limit), int(used) - sum(cached)
 
 
 def _physical_bytes(root: Path) -> tuple[int, int]:

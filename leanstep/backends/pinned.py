@@ -1,12 +1,11 @@
 """Page-locked host memory of exactly the size asked for. torch's own rounds up to a power of two."""
 
 import contextlib
-import logging
 import mmap
+import weakref
 
 import torch
 
-logger = logging.getLogger("leanstep")
 _PORTABLE = 1  # cudaHostRegisterPortable
 
 
@@ -26,6 +25,11 @@ class Pinner:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.failed = False
+        self._pinned: weakref.WeakSet[_Pages] = weakref.WeakSet()
+
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(map(len, self._pinned))
 
     def empty(self, size: int) -> torch.Tensor:
         """`size` bytes, in pageable memory if the system refuses to lock more."""
@@ -39,9 +43,9 @@ class Pinner:
         memory = torch.frombuffer(pages, dtype=torch.uint8).zero_()
         if self._lock(memory.data_ptr(), size):
             pages.address, pages.device = memory.data_ptr(), self.device
+            self._pinned.add(pages)
         else:
             self.failed = True
-            logger.warning("leanstep: host memory could not be pinned, so offloading will be slower.")
         return memory
 
     def _lock(self, address: int, size: int) -> bool:

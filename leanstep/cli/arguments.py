@@ -21,6 +21,7 @@ TARGET is one of:
 exit codes: 0 fits, 1 does not fit, 2 bad usage or the target did not load
 """
 _VERBOSE = "log what leanstep is doing, with tracebacks"
+_DEVICE = "cpu, cuda, cuda:N, mps or xpu (default: a GPU if there is one)"
 _KIND_NAMES = {"workload": "a workload file", "script": "a script", "model": "a bare model"}
 _KIND_NAMES["hub"] = "a Hugging Face model"
 _ONLY_FOR: dict[str, tuple[Kind, ...]] = {
@@ -61,6 +62,9 @@ def build_parser() -> argparse.ArgumentParser:
         layout = argparse.RawDescriptionHelpFormatter
         _add_target_options(add(name, summary, usage=usage, epilog=_TARGETS, formatter_class=layout))
     add("cards", "list the cards that --gpu knows").add_argument("--json", action="store_true")
+    check = add("check", "try each strategy on this device, and print a result for a bug report")
+    check.add_argument("--device", metavar="DEV", help=_DEVICE)
+    check.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
     show = add("show", "print a saved report again")
     show.add_argument("report", metavar="REPORT.json", type=Path)
     _add_html(show)
@@ -79,7 +83,7 @@ def _add_target_options(parser: argparse.ArgumentParser) -> None:
     add("--budget", metavar="SIZE", default="auto", help="such as 6GiB or 80%% (default: what is free)")
     place = parser.add_mutually_exclusive_group().add_argument
     place("--gpu", metavar="NAME", help="a card that need not be present; see `leanstep cards`")
-    place("--device", metavar="DEV", help="cpu, cuda or cuda:N (default: CUDA if there is one)")
+    place("--device", metavar="DEV", help=_DEVICE)
     add("--gpus", metavar="N", type=_count, default=1, help="plan for N cards; figures are per card")
     add("--batch-size", metavar="N", type=_count, help="rows per update")
     precisions = ["auto", "no", "bf16", "fp16"]

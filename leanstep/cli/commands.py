@@ -1,4 +1,4 @@
-"""One function for each command. Each returns False only for "does not fit"."""
+"""One function for each command. Each returns False only for "does not fit", or a failed check."""
 
 import dataclasses
 import json
@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from leanstep.cli.arguments import make_request
+from leanstep.cli.check_result import CheckResult
 from leanstep.cli.isolation import ChildDiedError, ChildFailedError, preload, run_isolated
 from leanstep.cli.log import logger
 from leanstep.cli.outcome import Planned
@@ -47,7 +48,13 @@ def bench(options: Namespace) -> bool:
     last = rows[-1]  # the chosen plan; or the script's own loop, where nothing can be chosen
     if last.measured is None:
         return False
-    return planned.hardware.is_cuda or last.measured.peak_allocated_bytes <= report.budget_bytes
+    return planned.hardware.is_gpu or last.measured.peak_allocated_bytes <= report.budget_bytes
+
+
+def check(options: Namespace) -> bool:
+    result: CheckResult = run_isolated("leanstep.cli.check:run_check", options.device)
+    print(result.to_json() if options.json else result)
+    return result.passed
 
 
 def show(options: Namespace) -> bool:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from leanstep.api import bench_plans, plan_baseline_only, plan_workload
+from leanstep.backends.backend import why_measured
 from leanstep.backends.select import resolve_device, resolve_hardware
 from leanstep.cli.isolation import expect_progress
 from leanstep.cli.log import logger
@@ -40,6 +41,8 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
             f"bench trains for real, and --gpu {request.gpu} names a card to predict for. "
             "Leave it out to measure this machine, or use `leanstep plan`."
         )
+    if needs_data is None and (why := why_measured(hardware)):
+        return f"{why}."
     loaded = None
     try:
         loaded = _load(request, hardware, real=needs_data is not None)
@@ -71,7 +74,7 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
 def bench_row(request: Request, planned: Planned, row: BenchRow) -> BenchRow:
     hardware = planned.hardware
     device = resolve_device(request.device)
-    cap = planned.report.budget_bytes if hardware.is_cuda else None
+    cap = planned.report.budget_bytes if hardware.is_gpu else None
     if request.target.kind == "script" and row.name == "baseline":
         return run_row(row, hardware, lambda: measure_script(request, hardware, device, cap, expect_progress))
 

@@ -4,7 +4,7 @@ import gc
 from dataclasses import replace
 from typing import Any
 
-from leanstep.backends.backend import Backend, bytes_on
+from leanstep.backends.backend import Backend, bytes_on, why_measured
 from leanstep.control import agreement
 from leanstep.control.job import Job
 from leanstep.control.lessons import Lessons
@@ -36,7 +36,7 @@ class Chooser:
         self.workload, self.backend, self._limits, self._options = workload, backend, limits, options
         self._lessons, self._job = lessons, job
         self.verification = Verification("unverified", "You turned verification off.")
-        self.needs_values = False  # the step cannot be traced without data
+        self.needs_values = bool(why_measured(backend.hardware))  # the step cannot be traced without data
         self._traced_externals = 0
 
     def limits_now(self, batch: Any = None) -> Limits:

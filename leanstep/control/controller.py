@@ -26,6 +26,7 @@ from leanstep.planner.budget import Limits
 from leanstep.planner.measure import held_tensors
 from leanstep.planner.planner import Decision, Planner
 from leanstep.reporting.explain import summary
+from leanstep.reporting.platform import weight_findings
 from leanstep.reporting.report import DoesNotFitError
 from leanstep.runtime.attempt import Attempts
 from leanstep.runtime.hooks import Hooks
@@ -106,6 +107,10 @@ class Controller:
         )
         del held  # or the old copies would stay while the new ones are made
         if fits or any(parameter.is_cpu for parameter in parameters):
+            if not fits:
+                logger.warning(
+                    "leanstep: the model is handed back on the CPU, since the budget cannot hold it."
+                )
             move_model(workload.model, parameters, backend.device if fits else HOST)
             move_state(workload.optimizer, backend.device if fits else HOST)
         backend.use_expandable_segments(False)
@@ -196,6 +201,7 @@ class Controller:
                 f"the step does not fit as it is, so it runs in {lowered}. "
                 "Pass mixed_precision='no' to keep your precision."
             )
+        notes += [f"{f.title}. {f.remedy}" for f in weight_findings(planner.hardware, self.workload)]
         for note in notes:
             if note not in self._said:
                 self._said.add(note)

@@ -24,6 +24,8 @@ _ALLOCATION_FAILURES = (
     "_status_alloc_failed",  # cuBLAS, cuDNN, cuSPARSE and cuSOLVER
     "allocation_failed",  # cuDNN 9
     "cufft_alloc_failed",
+    "out_of_device_memory",  # XPU
+    "invalid buffer size",  # MPS, for one tensor larger than Metal allows
     # What cuBLAS and cuDNN say when they have no room for a handle or a workspace.
     "cublas_status_not_initialized",
     "cudnn_status_not_initialized",

@@ -35,7 +35,9 @@ def measure_row(
 def run_row(row: BenchRow, hardware: Hardware, train: Callable[[], Footprint]) -> BenchRow:
     """Running out of memory is an outcome. Other errors pass through."""
     if row.predicted is not None:
-        need = row.predicted.host_bytes + (0 if hardware.is_cuda else row.predicted.peak_allocated_bytes)
+        need = row.predicted.host_bytes + (
+            0 if hardware.has_own_memory else row.predicted.peak_allocated_bytes
+        )
         if need > (free := available_host_bytes()):
             detail = f"Not run: it needs {format_size(need)} of host memory, and {format_size(free)} is free."
             return replace(row, outcome="out_of_memory", detail=detail)

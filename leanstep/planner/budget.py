@@ -13,7 +13,7 @@ class Limits:
     host: int | None = None
     taken: int = 0  # of the budget, by other tensors in this process or by other processes
 
-    is_all_free: bool = False  # the budget is simply what was free, so no cap is needed
+    is_all_free: bool = False  # the budget is simply what was free, and the driver enforces that
 
     @property
     def room(self) -> int:
@@ -35,7 +35,8 @@ def resolve_limits(budget: object, host_memory: object, backend: Backend, held: 
     hardware = backend.hardware
     size = None if is_auto(budget) else parse_size(budget, whole=hardware.capacity_bytes)
     host = None if host_memory is None else parse_size(host_memory, what="host memory")
-    if host is None and hardware.is_cuda and hardware.present:
+    if host is None and hardware.is_gpu and hardware.present:
         host = usable_host_bytes() + held
     free = backend.free_bytes(held)
-    return Limits(size or free, host, max(0, size - free) if size and hardware.is_cuda else 0, not size)
+    taken = max(0, size - free) if size and hardware.is_gpu else 0
+    return Limits(size or free, host, taken, is_all_free=not size and not hardware.spills)

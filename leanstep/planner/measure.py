@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanstep.backends.cards import detect
+from leanstep.backends.present import detect
 from leanstep.backends.select import backend_for
 from leanstep.core import trees
 from leanstep.core.figures import Footprint

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from leanstep.backends.backend import Backend
+from leanstep.backends.backend import Backend, why_measured
 from leanstep.core.errors import TraceError, UsageError
 from leanstep.core.faults import first_sentence, is_out_of_memory, tolerate
 from leanstep.core.options import Options
@@ -51,13 +51,13 @@ class Planner:
         self._traits = optimizer_traits(workload.optimizer, backend.device)
         self.predictor = Predictor(workload, TracingContext(hardware), self._traits, options)
         try:
+            if why := why_measured(hardware):
+                raise TraceError(f"{why}.")
             self.baseline: Trace | None = self.predictor.trace(
                 self.base, textbook=True, attribute=options.explains
             )
         except Declined as declined:
-            raise UsageError(
-                f"mixed_precision={options.mixed_precision!r} cannot be used. {declined.reason}"
-            ) from None
+            raise self._unusable_precision(declined) from None
         except UsageError:
             raise
         except Exception as error:
@@ -66,6 +66,11 @@ class Planner:
             if not hardware.present or any(map(is_fake, workload.parameters())):
                 raise
             self._measure_instead(workload, backend, error)
+
+    def _unusable_precision(self, declined: Declined) -> UsageError:
+        return UsageError(
+            f"mixed_precision={self.options.mixed_precision!r} cannot be used. {declined.reason}"
+        )
 
     def _explain_refusal(self, workload: Workload, error: Exception) -> None:
         """If the step runs at the user's own precision, the one asked for is at fault."""
@@ -88,6 +93,8 @@ class Planner:
         self.predictor = Predictor(workload, MeasuringContext(backend), self._traits, self.options)
         try:
             self.baseline = self.predictor.trace(self.base, textbook=True)
+        except Declined as declined:
+            raise self._unusable_precision(declined) from None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise error from None
@@ -105,7 +112,7 @@ class Planner:
         modules, _ = self.predictor.workload.reachable()
         own = set(self.predictor.workload.model.modules())
         tensors = {t for _, m in modules if m not in own for t in (*m.parameters(False), *m.buffers(False))}
-        return sum(tensor.nbytes for tensor in tensors if tensor.is_cuda)
+        return sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu)
 
     def offer(self, name: str) -> list[Candidates] | Declined:
         """The strategy's settings, or why it has none."""
@@ -184,7 +191,7 @@ class Planner:
         searched = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]
         if not self.options.train:
             searched = [name for name in searched if STRATEGIES[name].helps_evaluation]
-        if not self.hardware.is_cuda and self.fits(self.predictor.outcome(base), limits.room):
+        if not self.hardware.is_gpu and self.fits(self.predictor.outcome(base), limits.room):
             return base
         # The zero-cost strategies need little of the analysis, and are often enough.
         plan, fits = search([name for name in searched if STRATEGIES[name].role == "zero_cost"])

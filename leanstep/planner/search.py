@@ -74,7 +74,7 @@ class Search:
 
     def _numerics_penalty(self, strategy: Strategy) -> float:
         analysis = self._predictor.analysis
-        return _PENALTIES[analysis.hardware.kind].get(strategy.numerics(analysis), 1)
+        return _PENALTIES["cuda" if analysis.hardware.is_gpu else "cpu"].get(strategy.numerics(analysis), 1)
 
     def _named(self, *roles: str) -> list[str]:
         return [name for name in self._candidates if STRATEGIES[name].role in roles]

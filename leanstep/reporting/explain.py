@@ -11,6 +11,7 @@ from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Decision, Planner
 from leanstep.planner.predictor import Outcome
 from leanstep.reporting.findings import find
+from leanstep.reporting.platform import platform_assumptions
 from leanstep.reporting.report import Report
 from leanstep.strategies.base import Declined, counted
 from leanstep.strategies.registry import STRATEGIES, claimant
@@ -58,7 +59,7 @@ def explain_loop(trace: Trace, hardware: Hardware, limits: Limits, reason: str) 
         0 if report.fits else max(1, smallest_cap(trace, hardware, expandable=False) - cap)
     )
     report.strategies = [StrategyRow(name, "unavailable", reason) for name in STRATEGIES]
-    report.findings = find(report, trace, None)
+    report.findings = find(report, trace, None, hardware)
     return report
 
 
@@ -74,8 +75,7 @@ def _report(baseline: Trace, hardware: Hardware, limits: Limits, source: Source)
     assumptions = list(baseline.assumptions)
     if limits.taken:
         assumptions.append(unusable(limits.taken))
-    if hardware.is_cuda and not hardware.checked:
-        assumptions.append(f"Predictions for {hardware.name} have not been compared with a real card.")
+    assumptions += platform_assumptions(hardware)
     return Report(
         fits=False,
         budget_bytes=limits.budget,

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from leanstep.core.figures import Finding
+from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan
 from leanstep.core.trace import Allocation, Release, Trace
+from leanstep.reporting.platform import fragmentation_remedy
 from leanstep.reporting.report import Report
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Saving
@@ -24,6 +26,7 @@ _MULTIPLES = {2: ("doubles", "twofold"), 3: ("triples", "threefold"), 4: ("quadr
 class _Evidence:
     report: Report
     workload: Workload | None
+    hardware: Hardware
     made: list[Allocation]  # everything that was ever on the device
     at_peak: list[Allocation]
     at_end: list[Allocation]
@@ -49,11 +52,14 @@ class _Evidence:
         return [row.name for row in rows if row.status == status and saving in STRATEGIES[row.name].lowers]
 
 
-def find(report: Report, baseline: Trace, workload: Workload | None) -> list[Finding]:
+def find(
+    report: Report, baseline: Trace, workload: Workload | None, hardware: Hardware | None = None
+) -> list[Finding]:
     """`report` has everything else filled in. `workload` is None for a script's own loop."""
     if not report.baseline.peak_allocated_bytes:
         return []
-    evidence = _gather(report, baseline, workload)
+    hardware = hardware or Hardware(report.device_kind, report.device, 0, 0, 0, 0)
+    evidence = _gather(report, baseline, workload, hardware)
     rules: list[Callable[[_Evidence], Finding | None]] = [
         _square_attention,
         _large_tensor,
@@ -71,7 +77,7 @@ def _total(allocations: Iterable[Allocation]) -> int:
     return sum(allocation.bytes for allocation in allocations)
 
 
-def _gather(report: Report, trace: Trace, workload: Workload | None) -> _Evidence:
+def _gather(report: Report, trace: Trace, workload: Workload | None, hardware: Hardware) -> _Evidence:
     held = most = peak_index = gradients = most_gradients = 0
     made: dict[Allocation, int] = {}
     released: dict[Allocation, int] = {}
@@ -87,7 +93,13 @@ def _gather(report: Report, trace: Trace, workload: Workload | None) -> _Evidenc
             most, peak_index = held, index
     at_peak = [a for a, index in made.items() if index <= peak_index < released.get(a, math.inf)]
     return _Evidence(
-        report, workload, list(made), at_peak, [a for a in made if a not in released], most_gradients
+        report,
+        workload,
+        hardware,
+        list(made),
+        at_peak,
+        [a for a in made if a not in released],
+        most_gradients,
     )
 
 
@@ -137,9 +149,10 @@ def _square_attention(evidence: _Evidence) -> Finding | None:
     else:
         title = f"Attention fell to the S x S kernel (S = {length})"
         remedy = (
-            "No fused kernel takes these inputs. The usual causes are fp32 with grouped queries, fp64, and "
-            "a head size that is no multiple of 8. Mixed precision often ends it."
-            if evidence.report.device_kind == "cuda"
+            "No fused kernel takes these inputs. The usual causes are fp64, a head size that is no multiple "
+            "of 8, bf16 before Ampere, and, before torch 2.14, grouped queries without flash attention: in "
+            "fp32, before Ampere or on Windows. Mixed precision or a newer torch often ends it."
+            if evidence.hardware.is_gpu
             else "The CPU's fused kernel takes no attention dropout and no mask that needs a gradient. "
             "A GPU may not have this cost: plan with --gpu NAME to see."
         )
@@ -337,8 +350,7 @@ def _fragmentation(evidence: _Evidence) -> Finding | None:
         f"The tensors take {format_size(evidence.peak)}, which is inside the budget, but torch reserves "
         f"{format_size(reserved)} to hold them. "
         f"The other {format_size(gap)} is free blocks in the wrong sizes.",
-        evidence.handled_by("fragmentation")
-        + "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets the allocator join free blocks.",
+        evidence.handled_by("fragmentation") + fragmentation_remedy(evidence.hardware),
     )
 
 

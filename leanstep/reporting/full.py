@@ -5,6 +5,7 @@ from leanstep.planner.planner import Decision, Planner
 from leanstep.reporting.batch_size import batch_scaling
 from leanstep.reporting.explain import explain
 from leanstep.reporting.findings import find
+from leanstep.reporting.platform import weight_findings
 from leanstep.reporting.ranks import add_ranks
 from leanstep.reporting.report import Report
 
@@ -12,7 +13,8 @@ from leanstep.reporting.report import Report
 def full_report(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> Report:
     report, baseline = explain(planner, decision, own_loop)
     report.batch = batch_scaling(planner, decision)
-    report.findings = find(report, baseline, planner.predictor.workload)
+    workload, hardware = planner.predictor.workload, planner.hardware
+    report.findings = [*weight_findings(hardware, workload), *find(report, baseline, workload, hardware)]
     if planner.options.ranks > 1:
         add_ranks(report, planner, decision)
     return report

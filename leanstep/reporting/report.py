@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from leanstep.core.errors import LeanstepError, UsageError
 from leanstep.core.figures import (
@@ -18,6 +18,7 @@ from leanstep.core.figures import (
     TensorInfo,
     Verification,
 )
+from leanstep.core.hardware import Kind
 from leanstep.core.plain import from_plain
 from leanstep.core.plans import Plan
 
@@ -32,7 +33,7 @@ class Report:
     baseline: Footprint
     chosen: Footprint
     device: str = ""
-    device_kind: Literal["cuda", "cpu"] = "cpu"
+    device_kind: Kind = "cpu"
     margin_bytes: int = 0
     shortfall_bytes: int = 0
     host_limit_bytes: int | None = None

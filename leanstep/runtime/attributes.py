@@ -48,11 +48,7 @@ def _same_state(first: Any, second: Any) -> bool:
 
 
 def torch_generators(device: torch.device) -> list[Any]:
-    if device.type != "cuda":
-        return [torch.default_generator]
-    torch.cuda.init()
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return [torch.default_generator, torch.cuda.default_generators[index]]
+    return [torch.default_generator, *([] if device.type == "cpu" else [_torch.default_generator(device)])]
 
 
 def global_generators(device: torch.device) -> list[Any]:

@@ -38,16 +38,23 @@ def offload(placement: Placement, optimizer: Optimizer, backend: Backend) -> set
     return offloaded
 
 
+def is_paged(value: object) -> bool:
+    """Whether this is bitsandbytes' managed memory, which calls itself a CPU tensor and must never move."""
+    return getattr(value, "is_paged", False)
+
+
 def _is_bulky(value: object) -> bool:
     """Not told by its shape, since sharded state has fewer rows than its parameter."""
-    return isinstance(value, Tensor) and value.dim() > 0
+    return isinstance(value, Tensor) and value.dim() > 0 and not is_paged(value)
 
 
 def move_model(model: nn.Module, parameters: list[Tensor], where: torch.device) -> None:
     """In place, so that the optimizer, tied weights and the user's references all follow."""
     moving = [tensor for tensor in (*parameters, *model.buffers()) if tensor.device != where]
-    if moving and where.type == "cuda":
-        torch.cuda.empty_cache()  # or a small weight could pin a large cached segment for good
+    if moving and where.type != "cpu":
+        getattr(
+            torch, where.type
+        ).empty_cache()  # or a small weight could pin a large cached segment for good
     for tensor in moving:
         tensor.grad, tensor.data = None, tensor.data.to(where)
     for module in model.modules() if moving else ():
@@ -65,7 +72,8 @@ def move_state(
         for parameter in group["params"]:
             state = holder.state.get(parameter, {})
             for key, value in state.items():
-                if not isinstance(value, Tensor) or (but and parameter in but and _is_bulky(value)):
+                is_placed = is_paged(value) or (but and parameter in but and _is_bulky(value))
+                if is_placed or not isinstance(value, Tensor):
                     continue
                 on_host_by_design = not value.dim() and parameter.dim() and key == "mu_product"
                 is_counter = key == "step" and "eta" not in state

@@ -17,7 +17,7 @@ from leanstep.backends.backend import size_of
 from leanstep.core import trees
 from leanstep.runtime.attributes import Attributes, RandomState, global_generators
 from leanstep.runtime.optimizer_state import extra_state, keep_tables, state_holders
-from leanstep.runtime.placement import move_state
+from leanstep.runtime.placement import is_paged, move_state
 from leanstep.runtime.workload import Workload
 from leanstep.units import KIB
 
@@ -209,7 +209,11 @@ def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
     restore_tables, saved = keep_tables(optimizer), []
     for holder in state_holders(optimizer):
         states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
-        saved.append((holder.state, dict(zip(holder.state, copy.deepcopy(states), strict=True))))
+        states = copy.deepcopy(states)
+        for own, copied in zip(holder.state.values(), states, strict=True):
+            for key in [key for key, value in own.items() if is_paged(value)]:
+                values[own[key]], copied[key] = copied[key], own[key]  # it gets its values back in place
+        saved.append((holder.state, dict(zip(holder.state, states, strict=True))))
 
     def restore() -> None:
         attributes.restore()

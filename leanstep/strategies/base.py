@@ -133,8 +133,8 @@ class Strategy:
 
 
 def require_host(analysis: Analysis) -> None:
-    if not analysis.hardware.is_cuda:
-        raise Declined("On the CPU, the host's memory is the device's memory.")
+    if not analysis.hardware.has_own_memory:
+        raise Declined(f"On the {analysis.hardware.name}, the host's memory is the device's memory.")
 
 
 def require_slices(analysis: Analysis) -> None:

@@ -1,12 +1,11 @@
 """Let the allocator grow its segments by pages, where fragmentation is the obstacle."""
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
+from leanstep.backends.segments import why_fixed_segments
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy
@@ -25,13 +24,12 @@ class ExpandableSegments(Strategy):
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
-        if not analysis.hardware.is_cuda:
-            raise Declined("Only CUDA's allocator has segments.")
-        if analysis.hardware.present and (
-            sys.platform != "linux" or "cudaMallocAsync" in _torch.allocator_settings()
-        ):
-            raise Declined("It needs Linux and torch's native allocator.")
+        if why := why_fixed_segments(analysis.hardware):
+            raise Declined(why)
         return [[cls()]]
+
+    def obstacle(self, analysis: Analysis) -> str:
+        return why_fixed_segments(analysis.hardware).removesuffix(".") if analysis.hardware.is_gpu else ""
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         hooks.placement.expandable_segments = True

@@ -31,10 +31,13 @@ def load_hub_model(request: Request) -> Loaded:
     model = _build(transformers, config, request, assumptions)
     batch = _batch(model, request, assumptions)
     before = []
-    if getattr(model.config, "use_cache", False):
-        model.config.use_cache = False
+    configs = {"": model.config, ".get_text_config()": model.config.get_text_config()}
+    for path, part in configs.items():
+        if getattr(part, "use_cache", False):
+            part.use_cache = False
+            before.append(f"model.config{path}.use_cache = False")
+    if before:
         assumptions.append("The key/value cache is off, since training does not read it.")
-        before.append("model.config.use_cache = False")
     if request.lora:
         peft = _optional("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(r=request.lora, target_modules="all-linear"))

@@ -13,11 +13,12 @@ from leanstep.backends.backend import Backend
 from leanstep.core import trees
 from leanstep.core.figures import Source
 from leanstep.core.hardware import Hardware
-from leanstep.core.trace import Trace
+from leanstep.core.trace import Allocation, Trace
 from leanstep.runtime.placement import move_model, move_state
 from leanstep.runtime.snapshot import preserved
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import fake_like, is_fake
+from leanstep.tracing.footprint import peak_bytes
 from leanstep.tracing.recorder import record
 from leanstep.tracing.simulation import simulate
 from leanstep.tracing.values import is_small
@@ -60,7 +61,15 @@ class MeasuringContext(TracingContext):
             move_state(optimizer, where)
             batch = trees.map_tensors(lambda t: t.to(where, copy=True), workload.batch)
             with record(where, model=model, optimizer=optimizer, batch=batch, attribute=attribute) as log:
-                yield TracedRun(batch, log.trace)
+                held = peak_bytes(log.trace(), self.hardware)
+                rise = (lambda: 0) if self.hardware.is_cuda else self.backend.count_from_here()
+                yield TracedRun(batch, lambda: self._with_scratch(log.trace(), held + rise()))
+
+    def _with_scratch(self, trace: Trace, counted_peak: int) -> Trace:
+        """Where no rules tell what kernels take inside, the allocator's own peak does."""
+        if self.hardware.is_gpu and (unseen := counted_peak - peak_bytes(trace, self.hardware)) > 0:
+            trace.events.insert(0, Allocation(unseen, "workspaces"))
+        return trace
 
 
 def outline(batch: Any) -> Any:

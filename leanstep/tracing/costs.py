@@ -57,6 +57,10 @@ def cost_of(call: Call, result: Any, target: Target) -> Cost:
 def _work_out(call: Call, results: list[Tensor], target: Target) -> Cost:
     if _is_opaque(call, results):
         return Cost(Operator(call.name), (), (), "")
+    if target.is_gpu and not target.is_cuda:  # no rules are known for its kernels
+        return Cost(operator_of(call, results, target), (), (), "")
+    if target.is_cuda:
+        cuda_scratch.check_support(call, target)
     kernels = cuda_scratch if target.is_cuda else cpu_kernels
     stages = [
         stage._replace(sizes=tuple(filter(None, stage.sizes)))
@@ -91,7 +95,7 @@ def operator_of(call: Call, results: list[Tensor], target: Target) -> Operator:
         flops=flops,
         unit=_unit(call, target) if flops else "fp32",
         bytes_moved=_traffic(call, results),
-        syncs=target.is_cuda and (call.signature.reads_values or has_mask or call.name in _SYNCS),
+        syncs=target.is_gpu and (call.signature.reads_values or has_mask or call.name in _SYNCS),
     )
 
 
@@ -118,6 +122,8 @@ def _kernels(call: Call, target: Target) -> int:
 
 
 def _unit(call: Call, target: Target) -> Literal["fp32", "tf32", "half"]:
+    if target.is_cuda and target.capability < (8, 0) and any(t.dtype is torch.bfloat16 for t in call.tensors):
+        return "fp32"  # it is emulated
     if any(t.dtype in (torch.float16, torch.bfloat16, torch.int8) for t in call.tensors):
         return "half"
     uses_cudnn = call.name.startswith(("convolution", "_cudnn_rnn"))

@@ -11,28 +11,30 @@ import torch
 
 from leanstep import _torch
 from leanstep.core.errors import TraceError
-from leanstep.units import GIB, TIB
+from leanstep.units import MIB, TIB, format_size
 
 CPU = torch.device("cpu")
 _MARK = "_leanstep_fake"
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _SPACING = 64
+_SMALLEST_RANGE = 256 * MIB
 _serial = itertools.count()
 
 
 @functools.cache
 def _address_space() -> tuple[mmap.mmap, int]:
     """Map the range that fake tensors point into, so that code which reads one finds zeros."""
+    # Windows charges a mapping in full against what all processes may commit, touched or not.
     options = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _NO_RESERVE}
-    size = TIB
-    while size >= GIB:
+    size = _SMALLEST_RANGE if sys.platform == "win32" else TIB
+    while size >= _SMALLEST_RANGE:
         try:
             space = mmap.mmap(-1, size, **options)
         except OSError:
             size //= 4
         else:
             return space, ctypes.addressof(ctypes.c_char.from_buffer(space))
-    raise TraceError("Predicting needs 1 GiB of address space, which it never touches. Raise `ulimit -v`.")
+    raise TraceError("Predicting needs 256 MiB of address space, which it never touches. Raise `ulimit -v`.")
 
 
 def release_touched_pages() -> None:
@@ -48,6 +50,17 @@ def fake_storage(size: int) -> torch.UntypedStorage:
     storage = _torch.storage_at(start + offset, CPU, size)
     setattr(storage, _MARK, True)
     return storage
+
+
+def check_readable(tensor: torch.Tensor) -> None:
+    """Refuse to read a fake tensor that reaches beyond the mapped range, which would crash the process."""
+    size = span(tensor.shape, tensor.stride()) * tensor.element_size()
+    space, start = _address_space()
+    if start <= tensor.untyped_storage().data_ptr() < start + len(space) < tensor.data_ptr() + size:
+        raise TraceError(
+            f"The step reads {format_size(size)} of values into Python or NumPy, which cannot be done "
+            "without data. Plan on the device itself."
+        )
 
 
 def span(shape: Sequence[int], stride: Sequence[int]) -> int:

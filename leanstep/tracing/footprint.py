@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
+from leanstep import _torch
 from leanstep.core.figures import Footprint, Source, TensorInfo, TimelinePoint
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Event, Note, Release, Trace
@@ -12,6 +13,7 @@ from leanstep.units import MIB
 
 _TIMELINE_POINTS = 120
 _PAGE = 20 * MIB  # the step in which torch reserves memory
+_UNMODELLED_ALLOCATOR = 0.05  # of the budget, for fragmentation that no replay shows
 SizeOf = Callable[[Allocation], int]
 
 
@@ -23,8 +25,10 @@ def peak_bytes(trace: Trace, hardware: Hardware, *, optional: bool = True) -> in
 def safety_margin(trace: Trace, hardware: Hardware, budget: int) -> int:
     """What to keep free of a budget, for what a trace cannot know."""
     share = 0.01 + 0.005 * bool(trace.assumptions)
-    if not hardware.is_cuda:
+    if not hardware.is_gpu:
         return int(budget * share) + trace.uncertain_bytes
+    if not hardware.is_cuda or _torch.allocator_settings().get("backend", "native") != "native":
+        share += _UNMODELLED_ALLOCATOR
     share += 0 if hardware.checked else 0.015
     return int(budget * share) + min(_PAGE, budget // 50) + trace.uncertain_bytes
 
@@ -43,6 +47,16 @@ def _levels(events: list[Event], size_of: SizeOf) -> list[int]:
             live -= size_of(event.allocation)
         levels.append(live)
     return levels
+
+
+def _host_peak(events: list[Event]) -> int:
+    return max(_levels(events, lambda allocation: allocation.bytes * allocation.on_host), default=0)
+
+
+def pageable_share(trace: Trace, hardware: Hardware) -> float:
+    """The share of a step's host memory that cannot be pinned."""
+    limit = hardware.pinnable_bytes
+    return 0.0 if limit is None else max(0.0, 1 - limit / max(1, _host_peak(trace.events)))
 
 
 def _last_peak(levels: list[int]) -> int:
@@ -130,7 +144,7 @@ def footprint(
         source=source,
         peak_allocated_bytes=peak,
         peak_reserved_bytes=peak if reserved is None else reserved,
-        host_bytes=max(_levels(events, lambda allocation: allocation.bytes * allocation.on_host), default=0),
+        host_bytes=_host_peak(events),
         peak_phase=phases[position] if phases else "",
         by_category=dict((+by_category).most_common()),
         by_module=dict((+by_module).most_common()),

@@ -23,8 +23,7 @@ _LOADING_OPTIONS = names(
 
 
 def _from_configuration(cls: Any, name: Any, *args: Any, config: Any = None, **options: Any) -> Any:
-    if options.get("quantization_config") is not None:
-        raise TraceError("A quantized model cannot be built without its weights. Plan on the device itself.")
+    quantization = options.pop("quantization_config", None)
     hub = {key: options.pop(key) for key in _HUB_OPTIONS & options.keys()}
     settings = {key: options.pop(key) for key in _MODEL_OPTIONS & options.keys()}
     dtype, older_dtype = options.pop("dtype", None), options.pop("torch_dtype", None)
@@ -34,6 +33,8 @@ def _from_configuration(cls: Any, name: Any, *args: Any, config: Any = None, **o
         config, options = cls.config_class.from_pretrained(
             config or name, return_unused_kwargs=True, **hub, **options
         )
+    if quantization or getattr(config, "quantization_config", None):
+        raise TraceError("A quantized model cannot be built without its weights. Plan on the device itself.")
     dtype = dtype or older_dtype or "auto"
     if dtype == "auto":
         dtype = getattr(config, "dtype", None) or torch.get_default_dtype()

@@ -2,10 +2,11 @@
 
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from leanstep.tracing.fakes import is_fake
+from leanstep.tracing.fakes import check_readable, is_fake
 
 _READS_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -32,6 +33,8 @@ class PythonCalls(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         host = self._host
+        if function in _READS_MEMORY and args[0].layout is torch.strided and is_fake(args[0]):
+            check_readable(args[0])
         if host is not None:
             if host.is_paused:
                 return function(*args, **(kwargs or {}))

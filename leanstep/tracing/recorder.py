@@ -1,4 +1,4 @@
-"""Records a trace from real tensors, on the CPU or on CUDA."""
+"""Records a trace from real tensors, on the CPU or on a GPU."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from leanstep.core.trees import flat_tensors
 from leanstep.tracing import higher_order
 from leanstep.tracing.attribution import Attribution
 from leanstep.tracing.calls import Call, has_own_dispatch, signature_of
-from leanstep.tracing.target import current_target
+from leanstep.tracing.target import target_on
 from leanstep.tracing.tracker import AllocationTracker
 
 
@@ -21,15 +21,11 @@ class Recorder(AllocationTracker):
     """Tracks real tensors. Kernels' scratch memory, which only the allocator sees, follows the rules."""
 
     def __init__(self, device: torch.device, *, attribute: bool) -> None:
-        is_cuda = device.type == "cuda"
-        capability = torch.cuda.get_device_capability(device) if is_cuda else (0, 0)
-        attribution = Attribution(within_caller=False) if attribute else None
-        super().__init__(current_target(is_cuda, capability), attribution)
-        has_no_index = is_cuda and device.index is None
-        self._device = torch.device("cuda", torch.cuda.current_device()) if has_no_index else device
+        super().__init__(target_on(device), Attribution(within_caller=False) if attribute else None)
+        self._device = torch.empty(0, device=device).device  # with its index
 
     def _is_host_memory(self, tensor: Tensor) -> bool:
-        return tensor.device != self._device if self._target.is_cuda else not tensor.is_cpu
+        return tensor.device != self._device if self._target.is_gpu else not tensor.is_cpu
 
     def _ran_on_host(self, call: Call, hosts: list[bool], result: Any) -> bool:
         return all(hosts) and all(map(self._is_host_memory, flat_tensors(result)))

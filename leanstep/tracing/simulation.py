@@ -18,13 +18,14 @@ from leanstep.runtime.workload import Workload
 from leanstep.tracing import fakes, higher_order
 from leanstep.tracing.attribution import Attribution
 from leanstep.tracing.calls import Call, Signature, has_own_dispatch, signature_of
+from leanstep.tracing.compiled_update import updates_fused
 from leanstep.tracing.cuda.kernels import cuda_kernels
 from leanstep.tracing.cuda.redirect import cuda_redirected
 from leanstep.tracing.executor import Executor
 from leanstep.tracing.pretrained import weights_not_loaded
 from leanstep.tracing.proxies import Proxies
 from leanstep.tracing.python_calls import PythonCalls
-from leanstep.tracing.target import Target, current_target
+from leanstep.tracing.target import Target, target_for
 from leanstep.tracing.tracker import AllocationTracker
 
 LONGEST_STEP = 200_000  # operators in one forward pass, backward pass and update, views included
@@ -35,7 +36,7 @@ class Simulation(AllocationTracker):
     simulated = True
 
     def __init__(self, hardware: Hardware, undo: ExitStack, *, attribute: bool, building: bool) -> None:
-        target = current_target(hardware.is_cuda, hardware.capability)
+        target = target_for(hardware)
         super().__init__(target, Attribution(within_caller=True) if attribute else None)
         self.batch: Any = None
         self.executor = Executor(target, self.assume, building=building)
@@ -83,6 +84,7 @@ class Simulation(AllocationTracker):
                 stack.callback(gc.enable)
             if self._target.is_cuda:
                 stack.enter_context(cuda_kernels(self._target))
+            stack.enter_context(updates_fused(lambda: self._events))
             stack.enter_context(tracer.observed_by(self))
             stack.enter_context(_fake_mode(self._target, self.executor, self))
             try:
@@ -198,7 +200,7 @@ def _fake_mode(target: Target, executor: Executor, simulation: Simulation | None
 @contextmanager
 def without_data(hardware: Hardware) -> Iterator[None]:
     """For building models and batches: large tensors come out fake, and small ones hold values."""
-    target = current_target(hardware.is_cuda, hardware.capability)
+    target = target_for(hardware)
     executor = Executor(target, lambda text, uncertain_bytes: None, building=True)
     with weights_not_loaded(), _fake_mode(target, executor, None):
         yield

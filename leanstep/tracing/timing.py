@@ -11,12 +11,14 @@ from leanstep.core.trees import flat_tensors
 from leanstep.tracing.allocator import replay
 from leanstep.tracing.calls import Call, signature_of
 from leanstep.tracing.costs import operator_of
-from leanstep.tracing.target import current_target
+from leanstep.tracing.footprint import pageable_share
+from leanstep.tracing.target import target_for
 
 _VIEW_SHARE = 0.3  # of the host's time for an operator that launches a kernel
 _KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
 _FUSED_TRAFFIC, _FUSED_HOST = 0.35, 0.5  # what is left of each when blocks are compiled
 _REMAP_BYTES_PER_SECOND = 50e9  # giving memory back to the driver and taking it again
+_PAGEABLE_BANDWIDTH = 10e9
 _HOST, _UP, _DOWN = "<host>", "<up>", "<down>"
 # How many times longer than its arithmetic or its traffic a CUDA kernel takes, from profiles on an H100.
 _SLOWDOWNS = (
@@ -51,7 +53,7 @@ def operator_seconds(op: Any, args: Any, kwargs: Any, result: Any, hardware: Har
     """The time of one call that a dispatch mode has seen, on its own."""
     if op.is_view:
         return 0.0
-    target = current_target(hardware.is_cuda, hardware.capability)
+    target = target_for(hardware)
     with _torch.unobserved():
         operator = operator_of(Call(signature_of(op), args, kwargs), flat_tensors(result), target)
     return max(work_seconds(operator, hardware), hardware.seconds_per_operator)
@@ -65,7 +67,7 @@ def _last_step(events: list[Event]) -> int:
 
 def step_seconds(trace: Trace, hardware: Hardware) -> float:
     """Of the trace's last step."""
-    clocks = _Clocks(hardware)
+    clocks = _Clocks(hardware, pageable_share(trace, hardware))
     for event in trace.events[_last_step(trace.events) :]:
         if type(event) is Operator:
             clocks.run(event)
@@ -89,8 +91,8 @@ def remapping_seconds(trace: Trace, cap: int) -> float:
 class _Clocks:
     """When the host, each stream and each direction of the link are next free. None is the main stream."""
 
-    def __init__(self, hardware: Hardware) -> None:
-        self._hardware = hardware
+    def __init__(self, hardware: Hardware, pageable: float) -> None:
+        self._hardware, self._pageable = hardware, pageable
         self._free: dict[Any, float] = defaultdict(float)
         self._signals: dict[Any, float] = {}
         self._stream: str | None = None
@@ -109,11 +111,14 @@ class _Clocks:
             work, host = work * (1 if operator.flops else _FUSED_TRAFFIC), host * _FUSED_HOST
         free[_HOST] += host * (1 if operator.kernels else _VIEW_SHARE)
         start = max(free[_HOST], free[stream])
-        if not hardware.is_cuda:
+        if not hardware.is_gpu:
             free[_HOST] += work
-        elif size := operator.upload_bytes or operator.download_bytes:
+        elif hardware.has_own_memory and (size := operator.upload_bytes or operator.download_bytes):
             link = _UP if operator.upload_bytes else _DOWN
-            free[link] = free[stream] = max(start, free[link]) + size / hardware.link_bandwidth
+            staged = size * self._pageable / min(hardware.link_bandwidth / 2, _PAGEABLE_BANDWIDTH)
+            seconds = staged + size * (1 - self._pageable) / hardware.link_bandwidth
+            free[link] = free[stream] = max(start, free[link]) + seconds
+            free[_HOST] += staged  # the host itself copies what is not pinned
         elif operator.kernels:
             free[stream] = start + work + _KERNEL_SECONDS * operator.kernels
             if stream is not None and free[None] > start:
@@ -134,7 +139,7 @@ class _Clocks:
                 free[_HOST] = max(free[_HOST], free[stream])
             case "busy":
                 free[stream] = max(free[stream], free[_HOST]) + note.value
-                if stream is None and not self._hardware.is_cuda:
+                if stream is None and not self._hardware.is_gpu:
                     free[_HOST] = free[stream]
             case "stream":
                 self._stream = note.value

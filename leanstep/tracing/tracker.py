@@ -19,7 +19,7 @@ from leanstep.tracing.calls import Call, Signature, size_of
 from leanstep.tracing.costs import Cost, cost_of
 from leanstep.tracing.cuda.scratch import workspace_bytes
 from leanstep.tracing.labels import Labels
-from leanstep.tracing.target import Target, current_target
+from leanstep.tracing.target import Target
 
 # Under any dispatch mode autograd copies in these, where it otherwise writes into the first argument.
 _IN_PLACE_WHEN_UNOBSERVED = {"add", "index_put", "scatter_add", "scatter", "index_add", "masked_scatter"}
@@ -126,7 +126,7 @@ class AllocationTracker:
                     allocation.bytes = 0
             return
         if kind == "step":
-            self._target = current_target(self._target.is_cuda, self._target.capability)
+            self._target = self._target.now()
             with _torch.no_function_modes():
                 self._labels.find_optimizer_state()
         self._events.append(Note(kind, value))
@@ -201,7 +201,7 @@ class AllocationTracker:
                 self._add_scratch(cost, first_event, len(made), origin)
             if cost.assumption:
                 self._assumptions.setdefault(cost.assumption, [])
-            is_copy = self._target.is_cuda and call.name in ("copy_", "_to_copy")
+            is_copy = self._target.is_gpu and call.name in ("copy_", "_to_copy")
             self._events.append(_as_transfer(call, cost.operator, hosts, made) if is_copy else cost.operator)
         if made:
             self._labels.made(call.name, inputs, made, result, in_backward)

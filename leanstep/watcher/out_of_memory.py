@@ -21,7 +21,12 @@ _REMEDIES = {
 
 
 def explain(
-    message: str, place: str, held: Mapping[str, int], card: CardMemory | None, limit: int | None
+    message: str,
+    place: str,
+    held: Mapping[str, int],
+    card: CardMemory | None,
+    limit: int | None,
+    if_fragmented: str = "",
 ) -> Finding:
     """Name the cause of a failed allocation. `limit` is the most that torch may reserve, if it is capped."""
     request = parse_size(match[1]) if (match := _REQUEST.search(message)) else None
@@ -50,9 +55,7 @@ def explain(
         if request is not None and not cause:
             if room < request <= room + unused and unused > _NOTABLE_WASTE * card.reserved_bytes:
                 cause = ": the memory is fragmented"
-                remedy = (
-                    "No free block was large enough. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
-                )
+                remedy = f"No free block was large enough. {if_fragmented}"
             elif others and room == free < request <= room + others:
                 cause = ": other processes hold the card"
                 pids = ", ".join(map(str, card.other_processes))

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from leanstep.backends.present import detect
 from leanstep.core.figures import Footprint
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Trace
@@ -22,13 +23,13 @@ def _reconciled(by_category: dict[str, int], total: int) -> dict[str, int]:
 class Peaks:
     def __init__(self, device: torch.device) -> None:
         self._device, self._is_cuda = device, device.type == "cuda"
-        self._hardware = Hardware("cuda" if self._is_cuda else "cpu", "", 0, 0, 0, 0)
+        self.hardware = Hardware("cpu", "CPU", 0, 0, 0, 0) if device.type == "cpu" else detect(device)
         self.trace, self._peak, self._reserved = Trace(), 0, 0
         # The user's peak counters are never reset. They give the exact figure whenever they rise.
         self._counter = torch.cuda.max_memory_allocated(device) if self._is_cuda else 0
 
     def offer(self, trace: Trace, live: list[Allocation]) -> None:
-        peak = peak_bytes(trace, self._hardware)
+        peak = peak_bytes(trace, self.hardware)
         if self._is_cuda:
             before, self._counter = self._counter, torch.cuda.max_memory_allocated(self._device)
             unseen = self.held(live).get(UNATTRIBUTED, 0)
@@ -45,7 +46,7 @@ class Peaks:
         return _reconciled(sizes, total)
 
     def footprint(self) -> Footprint:
-        result = footprint(self.trace, self._hardware, source="measured")
+        result = footprint(self.trace, self.hardware, source="measured")
         result.by_category = _reconciled(result.by_category, self._peak)
         result.peak_allocated_bytes, result.peak_reserved_bytes = self._peak, max(self._peak, self._reserved)
         result.host_bytes = 0  # only the host tensors that operators touched were seen

@@ -15,12 +15,14 @@ from torch.optim.optimizer import (
 
 from leanstep import _torch
 from leanstep.backends.nvml import read_card
+from leanstep.backends.select import resolve_device
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import is_out_of_memory
 from leanstep.core.figures import Finding
 from leanstep.core.trace import Allocation, Phase, Trace
 from leanstep.core.trees import tensors_in
 from leanstep.reporting.findings import find
+from leanstep.reporting.platform import fragmentation_remedy
 from leanstep.reporting.report import Report
 from leanstep.reporting.words import phase_name
 from leanstep.tracing import higher_order
@@ -41,16 +43,11 @@ def watch(*, device: torch.device | str | None = None) -> "Watcher":
     """Account for the memory of the code in a `with` block, and look for leaks in it.
 
     Args:
-        device: The device to watch. By default CUDA if there is one, and otherwise the CPU.
+        device: The device to watch. By default a GPU if there is one, and otherwise the CPU.
     """
-    try:
-        where = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    except (RuntimeError, TypeError):
-        raise UsageError(f"{device!r} is not a device. Give 'cpu', 'cuda' or one such as 'cuda:1'.") from None
-    if where.type != "cpu" and (where.type != "cuda" or (where.index or 0) >= torch.cuda.device_count()):
-        raise UsageError(
-            f"Cannot watch {where}: it is not the CPU or a CUDA device present. Use device='cpu'."
-        )
+    where = resolve_device(device)
+    if where.type not in ("cpu", "cuda", "xpu", "mps"):
+        raise UsageError(f"Cannot watch {where}: it is not the CPU or a GPU that is known. Use device='cpu'.")
     return Watcher(where)
 
 
@@ -245,33 +242,40 @@ class _Session(PhaseDetector):
             if (fraction := torch.cuda.get_per_process_memory_fraction(self._device.index)) < 1:
                 limit = int(fraction * torch.cuda.get_device_properties(self._device).total_memory)
         place = f" in {phase_name(self.phase)}" + (f" at {line}" if line else "")
-        self.out_of_memory = explain(str(error), place, self._peaks.held(self._live()), card, limit)
+        self.out_of_memory = explain(
+            str(error),
+            place,
+            self._peaks.held(self._live()),
+            card,
+            limit,
+            fragmentation_remedy(self._peaks.hardware),
+        )
 
     def report(self) -> WatchReport:
         self._sum_up()
         live, peak, trace = self._live(), self._peaks.footprint(), self._peaks.trace
-        is_cuda = self._device.type == "cuda"
+        hardware = self._peaks.hardware
         evaluation = self._suspect[0] if self._suspect is not None else self._evaluation
         piles = self._by_step.piles()
         growth = growth_finding(piles, "step") if piles else None
-        unbounded = Report(True, sys.maxsize, {}, peak, peak, device_kind="cuda" if is_cuda else "cpu")
+        unbounded = Report(True, sys.maxsize, {}, peak, peak, device_kind=hardware.kind)
         troubles = [f for f in (self.out_of_memory, growth, evaluation, self._chains.finding()) if f]
         leaks = growth is not None or evaluation is not None  # then the peak says little about the model
         assumptions = list(self._assumptions)
-        if is_cuda and not any(
+        if hardware.is_gpu and not any(
             allocation.op for allocation in trace.events if type(allocation) is Allocation
         ):
             assumptions.append(
                 "The block made no tensor on this GPU. watch(device=...) watches another device."
             )
         return WatchReport(
-            device=torch.cuda.get_device_name(self._device) if is_cuda else "the CPU",
+            device=hardware.name if hardware.is_gpu else "the CPU",
             steps=self._steps,
             peak=peak,
             held_by_category=self._peaks.held(live),
             largest_tensors=largest_tensors(trace),
             held_tensors=largest_tensors(Trace([a for a in live if a.category not in _MODEL_CATEGORIES])),
-            card=read_card(self._device) if is_cuda else None,
-            findings=troubles + ([] if leaks else find(unbounded, trace, None)),
+            card=read_card(self._device) if self._device.type == "cuda" else None,
+            findings=troubles + ([] if leaks else find(unbounded, trace, None, hardware)),
             assumptions=assumptions,
         )

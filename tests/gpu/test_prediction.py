@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from benchmarks.predicted import plain_steps, trace_of
-from leanstep.backends.cards import detect
+from leanstep.backends.present import detect
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import is_fake
 from leanstep.tracing.footprint import peak_bytes

@@ -82,7 +82,7 @@ def test_only_strategies_know_strategies_by_name():
         texts = {node.value for node in nodes(path) if isinstance(node, ast.Constant)}
         imported = {name for part, name in imports(path) if part == "strategies"}
         found |= {(path.name, name) for name in (texts & names) | (imported & classes)}
-    assert found == {("figures.py", "expandable_segments")}
+    assert found == {("figures.py", "expandable_segments"), ("allocators.py", "expandable_segments")}
 
 
 @pytest.mark.parametrize(

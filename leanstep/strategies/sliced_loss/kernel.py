@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from leanstep.core import tracer
+from leanstep.core.hardware import Hardware
 
 _ALIGNMENT = 64  # cuBLAS is several times slower on sizes that are no multiple of 8
 
@@ -23,7 +24,7 @@ _ALIGNMENT = 64  # cuBLAS is several times slower on sizes that are no multiple 
 class Tiling:
     elements: int  # logits held at once
     dtype: torch.dtype  # of the products
-    wide_products: bool  # the device multiplies half-precision inputs into float32
+    hardware: Hardware
     # Gives the tensor that the weight's gradient may be added to in place, if there is one.
     sink: Callable[[Tensor], Tensor | None]
     fuse: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
@@ -31,6 +32,11 @@ class Tiling:
     @property
     def wide(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
+
+    @property
+    def wide_products(self) -> bool:
+        """Whether the device multiplies inputs of this type into float32."""
+        return self.hardware.has_wide_products(bf16=self.dtype is torch.bfloat16)
 
     def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Tiling"]]:
         """Each run of classes, with its tiling. Only full tiles are worth a compilation."""

@@ -57,6 +57,8 @@ class SlicedLoss(Strategy):
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if "float64" in analysis.hardware.lacks:
+            raise Declined(f"It sums in float64, which the {analysis.hardware.name} lacks.")
         pattern = analysis.fact(_find)
         if not pattern.weights:
             raise Declined("The loss is no cross-entropy over a wide linear head.")
@@ -151,7 +153,7 @@ def _install(
 ) -> None:
     sink = weakly(_gradient_sink, hooks, tied)
     fuse = hooks.eager.compiled if Resource.OPERATORS in hooks.claims else None
-    tiling = Tiling(tile, torch.float32, hooks.backend.hardware.is_cuda, sink, fuse=fuse)
+    tiling = Tiling(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse)
 
     def mode() -> _Heads:
         return _Heads(hooks.reducer.in_use(pattern.weights), tiling, heads)

@@ -76,7 +76,7 @@ def load_script(
             "The plan leaves room for it, under buffers."
         )
     if fill:
-        _fill(workload, outside, torch.device(request.device or hardware.kind))
+        _fill(workload, outside, torch.device(request.device or hardware.device_type))
     loaded.workload, loaded.advise = workload, functools.partial(advise, step)
     loaded.micro_batch_size = step.rows
     loaded.assumptions += more
@@ -101,8 +101,8 @@ def measure_script(
 def _watch(
     request: Request, hardware: Hardware, deadline: Deadline, real: bool, left_out: set[str]
 ) -> tuple[LoopProfile, Trace, ScriptContext]:
-    on_real_gpu = real and hardware.is_cuda
-    with record(request.device or hardware.kind) if real else simulate_script(hardware) as tracker:
+    on_real_gpu = real and hardware.is_gpu
+    with record(request.device or hardware.device_type) if real else simulate_script(hardware) as tracker:
         context = ScriptContext(tracker) if on_real_gpu else HostContext(tracker, is_cuda=hardware.is_cuda)
         loop_profile = run_script(
             request, context, deadline, mocked_device(hardware, left_out, real_gpu=on_real_gpu)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from leanstep._torch import aten
+from leanstep._torch import aten, attention_kernel
+from leanstep.tracing.target import Target
 
 Backend = Literal["cudnn", "flash", "efficient", "math"]
 _HALF = (torch.float16, torch.bfloat16)
@@ -31,13 +32,19 @@ class Attention(NamedTuple):
         return self.mask is not None and self.mask.requires_grad
 
 
+def _groups_in_every_kernel() -> bool:
+    """Whether the efficient kernel takes grouped queries too, and each takes one head of keys unasked."""
+    return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
+
+
 def _suits_fused_kernels(call: Attention, *, grouped_queries: bool) -> bool:
     query, key, value = tensors = call[:3]
     if any(t.dim() != 4 or t.shape[0] != query.shape[0] or not t.shape[2] for t in tensors):
         return False
     if key.shape[1] != value.shape[1]:
         return False
-    return query.shape[1] == key.shape[1] or (grouped_queries and call.enable_gqa)
+    is_grouped = call.enable_gqa or (key.shape[1] == 1 and _groups_in_every_kernel())
+    return query.shape[1] == key.shape[1] or (grouped_queries and is_grouped)
 
 
 def _rows_are_dense(call: Attention) -> bool:
@@ -66,7 +73,7 @@ def _efficient_can(call: Attention, capability: tuple[int, int]) -> bool:
     dtype = call.query.dtype
     if dtype is torch.float64 or (dtype is torch.bfloat16 and capability < (8, 0)):
         return False
-    if not _suits_fused_kernels(call, grouped_queries=False) or not _rows_are_dense(call):
+    if not _suits_fused_kernels(call, grouped_queries=_groups_in_every_kernel()) or not _rows_are_dense(call):
         return False
     uses_tensor_cores = capability >= ((7, 0) if dtype in _HALF else (8, 0))
     alignment = 16 // dtype.itemsize if uses_tensor_cores else 1
@@ -88,12 +95,13 @@ def _cudnn_can(call: Attention, capability: tuple[int, int]) -> bool:
     return all(t.shape[-1] % 8 == 0 and t.shape[-1] <= widest for t in (call.query, call.value))
 
 
-def choose_backend(call: Attention, capability: tuple[int, int]) -> Backend:
+def choose_backend(call: Attention, capability: tuple[int, int], *, has_flash: bool = True) -> Backend:
+    """The kernel that torch would pick on a card that is absent."""
     switches = torch.backends.cuda
     cudnn = switches.cudnn_sdp_enabled() and _cudnn_can(call, capability)
     if cudnn and capability in ((9, 0), (10, 0)):
         return "cudnn"
-    if switches.flash_sdp_enabled() and _flash_can(call, capability):
+    if has_flash and switches.flash_sdp_enabled() and _flash_can(call, capability):
         return "flash"
     if switches.mem_efficient_sdp_enabled() and _efficient_can(call, capability):
         return "efficient"
@@ -117,7 +125,7 @@ def _aligned_mask(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
 
 
 def attend(
-    capability: tuple[int, int],
+    target: Target,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -131,7 +139,12 @@ def attend(
     if not query.dtype == key.dtype == value.dtype:
         raise RuntimeError("Expected query, key, and value to have the same dtype.")
     call = Attention(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
-    backend, mask = choose_backend(call, capability), attn_mask
+    backend: str
+    if target.card is None:
+        backend = choose_backend(call, target.capability, has_flash=target.has_flash)
+    else:
+        backend = attention_kernel(target.card, *call[:6], enable_gqa=enable_gqa)
+    mask = attn_mask
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.where(mask, 0.0, torch.scalar_tensor(-torch.inf, dtype=query.dtype))
     if backend == "cudnn":

@@ -75,7 +75,7 @@ def _efficient_backward(call: Call, results: list[Tensor], target: Target) -> li
     stages = dense_copies([call["grad_out_"].transpose(1, 2)])
     if not is_half:
         stages += blocks(size_of(call["out"]), sums)
-    return stages + blocks(sums, rows * heads * floats * _FP32)
+    return stages + blocks(sums, rows * heads * floats * _FP32, *_ungrouped(call))
 
 
 RULES: dict[str, Rule] = {

@@ -1,8 +1,12 @@
 """A model of torch's CUDA caching allocator, with fixed and with expandable segments."""
 
+import math
+import re
 from bisect import bisect_left, insort
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from leanstep import _torch
 from leanstep.units import MIB, TIB
 
 GRAIN = 512
@@ -10,16 +14,59 @@ _LARGEST_SMALL = MIB
 _SMALL_SEGMENT = 2 * MIB
 _LARGE_SEGMENT = 20 * MIB
 _SMALLEST_OWN_SEGMENT = 10 * MIB
+_DOUBLINGS = 16
 
 
 def rounded(size: int, grain: int = GRAIN) -> int:
     return -(-size // grain) * grain
 
 
-def _segment_for(size: int) -> int:
-    if size <= _LARGEST_SMALL:
-        return _SMALL_SEGMENT
-    return _LARGE_SEGMENT if size < _SMALLEST_OWN_SEGMENT else rounded(size, _SMALL_SEGMENT)
+class AllocatorSettings(NamedTuple):
+    """What PYTORCH_ALLOC_CONF changes in the way that blocks are sized and chosen."""
+
+    large_segment: int = _LARGE_SEGMENT
+    max_split: float = math.inf  # blocks of this size are never split
+    max_oversize: int = _LARGE_SEGMENT  # how much too large such a block may be for a request
+    divisions: tuple[int, ...] = ()  # of each doubling from 1 MiB on, to which sizes are rounded up
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, str]) -> "AllocatorSettings":
+        sizes = {key: int(text) * MIB for key, text in settings.items() if text.isdigit()}
+        large = sizes.get("large_segment_size_mb", _LARGE_SEGMENT)
+        return cls(
+            large,
+            sizes.get("max_split_size_mb", math.inf),
+            sizes.get("max_non_split_rounding_mb", large),
+            _divisions(settings.get("roundup_power2_divisions", "")),
+        )
+
+    def block_for(self, size: int) -> int:
+        if self.divisions:
+            power = size.bit_length() - 1
+            count = self.divisions[min(max(power - 20, 0), _DOUBLINGS - 1)]
+            if count > 1 and size > GRAIN * count:
+                return rounded(size, 2**power // count)
+        return rounded(size)
+
+    def segment_for(self, size: int) -> int:
+        if size <= _LARGEST_SMALL:
+            return _SMALL_SEGMENT
+        return self.large_segment if size < _SMALLEST_OWN_SEGMENT else rounded(size, _SMALL_SEGMENT)
+
+
+def _divisions(text: str) -> tuple[int, ...]:
+    """From "4", or from a list by MiB such as "[256:1,512:2,>:8]"."""
+    if not text.startswith("["):
+        return (int(text),) * _DOUBLINGS if text.isdigit() else ()
+    counts, last = [0] * _DOUBLINGS, -1
+    for bound, count in re.findall(r"(\d+|>):(\d+)", text):
+        if bound == ">":
+            counts[max(last, 0) + 1 :] = [int(count)] * (_DOUBLINGS - max(last, 0) - 1)
+        else:
+            index = min(int(bound).bit_length() - 1, _DOUBLINGS - 1)
+            start = 0 if last < 0 else index  # the first entry covers all that is smaller too
+            counts[start : index + 1], last = [int(count)] * (index + 1 - start), index
+    return tuple(counts)
 
 
 class _Pool:
@@ -49,19 +96,25 @@ class _Pool:
 class _FixedPool(_Pool):
     """Segments from cudaMalloc, which go back only when wholly free."""
 
-    def __init__(self, is_small: bool) -> None:
+    def __init__(self, settings: AllocatorSettings, is_small: bool) -> None:
         super().__init__()
+        self._settings = settings
         self.smallest_remainder = GRAIN if is_small else _LARGEST_SMALL + 1
+        self.largest_split = settings.max_split
         self.reserved = 0
         self._segments: dict[int, int] = {}
         self._lowest = 0
 
     def best_fit(self, size: int) -> int | None:
         position = bisect_left(self.by_size, (size, -(2**63)))
-        return self.by_size[position][1] if position < len(self.by_size) else None
+        if position == len(self.by_size):
+            return None
+        found, start = self.by_size[position]
+        limit = self.largest_split if size < self.largest_split else size + self._settings.max_oversize
+        return start if found < limit else None
 
     def grow(self, size: int) -> int:
-        segment = _segment_for(size)
+        segment = self._settings.segment_for(size)
         self._lowest -= segment + GRAIN  # the driver mostly hands out falling addresses
         self._segments[self._lowest] = segment
         self.reserved += segment
@@ -77,12 +130,12 @@ class _FixedPool(_Pool):
 class _ExpandablePool(_Pool):
     """One range of addresses, whose pages are mapped on demand and can go back one by one."""
 
-    smallest_remainder = GRAIN
+    smallest_remainder, largest_split = GRAIN, math.inf
 
-    def __init__(self, is_small: bool) -> None:
+    def __init__(self, settings: AllocatorSettings, is_small: bool) -> None:
         super().__init__()
         self.reserved = 0
-        self._page = _SMALL_SEGMENT if is_small else _LARGE_SEGMENT
+        self._page = _SMALL_SEGMENT if is_small else settings.large_segment
         self._unmapped = _Pool()
         self._unmapped.add(0, rounded(1024 * TIB, self._page))
 
@@ -139,7 +192,8 @@ class MemoryBlock(NamedTuple):
 class CachingAllocator:
     def __init__(self, cap: int | None = None, *, expandable: bool = False) -> None:
         kind = _ExpandablePool if expandable else _FixedPool
-        self._pools = (kind(is_small=False), kind(is_small=True))
+        self._settings = settings = AllocatorSettings.parse(_torch.allocator_settings())
+        self._pools = (kind(settings, is_small=False), kind(settings, is_small=True))
         self._cap = cap
         self.peak_reserved = 0
         self.given_back = 0  # bytes returned to the driver to make room
@@ -151,7 +205,7 @@ class CachingAllocator:
 
     def allocate(self, size: int) -> MemoryBlock | None:
         """Take a block; None where torch would raise OutOfMemoryError."""
-        size = rounded(size)
+        size = self._settings.block_for(size)
         is_small = size <= _LARGEST_SMALL
         pool = self._pools[is_small]
         start = pool.best_fit(size)
@@ -164,7 +218,7 @@ class CachingAllocator:
             start = pool.grow(size)
             self.peak_reserved = max(self.peak_reserved, self.reserved)
         found = pool.take(start)
-        if found - size < pool.smallest_remainder:
+        if found - size < pool.smallest_remainder or size >= pool.largest_split:
             return MemoryBlock(is_small, start, found)
         pool.add(start + size, found - size)
         return MemoryBlock(is_small, start, size)
@@ -179,4 +233,4 @@ class CachingAllocator:
         self.given_back += before - self.reserved
 
     def _would_pass_cap(self, size: int) -> bool:
-        return self._cap is not None and self.reserved + _segment_for(size) > self._cap
+        return self._cap is not None and self.reserved + self._settings.segment_for(size) > self._cap

@@ -12,6 +12,7 @@ from leanstep import _torch
 from leanstep._torch import aten, run_composite
 from leanstep.tracing.cuda.attention import attend
 from leanstep.tracing.cuda.autocast import autocast_kernels, cast
+from leanstep.tracing.patching import intercepted
 from leanstep.tracing.scratch import layout_of
 from leanstep.tracing.target import Target
 
@@ -122,7 +123,7 @@ def _composite_kernels(target: Target) -> dict[str, Callable[..., Any]]:
         "max_pool1d": _max_pool1d,
         "lstm_cell": _lstm_cell,
         "gru_cell": _gru_cell,
-        "scaled_dot_product_attention": functools.partial(attend, target.capability),
+        "scaled_dot_product_attention": functools.partial(attend, target),
     }
     for name, mode in _RNN_MODES.items() if target.cudnn else ():
         kernels[f"{name}.input"] = functools.partial(_rnn, mode, False)
@@ -130,10 +131,15 @@ def _composite_kernels(target: Target) -> dict[str, Callable[..., Any]]:
     return {name: _hidden_from_function_modes(kernel) for name, kernel in kernels.items()}
 
 
+def _also_the_cpu(devices: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+    return [*devices(*args, **kwargs), "cpu"]
+
+
 @contextmanager
 def cuda_kernels(target: Target) -> Iterator[None]:
     """Install CUDA's choices in the dispatcher, where they also reach torch's layers and recomputation."""
     with (
+        intercepted((*place, _also_the_cpu) for place in _torch.capturable_checks()),
         _torch.kernels_replaced("AutocastCPU", autocast_kernels()),
         # With a kernel of its own, this one keeps its fused derivative.
         _torch.kernels_replaced("CPU", {"_fused_rms_norm": _only_on_cuda}),

@@ -1,5 +1,8 @@
 """What CUDA kernels and libraries allocate besides their results."""
 
+import os
+import re
+
 import torch
 from torch import Tensor
 
@@ -43,9 +46,23 @@ def libraries_of(call: Call) -> tuple[str, ...]:
 
 
 def workspace_bytes(library: str, target: Target) -> int:
-    if library != "cuBLAS":
-        return {"cuBLASLt": MIB, "cuDNN dropout": 6336 * KIB}[library]
+    """A library's lasting workspace. The environment gives cuBLAS's and cuBLASLt's in KiB."""
+    if library == "cuDNN dropout":
+        return 6336 * KIB
+    if library == "cuBLASLt":
+        is_shared = os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") == "1"
+        size = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "")
+        return 0 if is_shared else int(size) * KIB if size.isdigit() else MIB
+    if asked := re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")):
+        return sum(int(size) * KIB * int(count) for size, count in asked)
     return 32 * MIB if target.capability[0] in (9, 10, 12) else 8 * MIB + 128 * KIB
+
+
+def check_support(call: Call, target: Target) -> None:
+    """Refuse what the card's cuBLAS would."""
+    is_wide = call.name in _USES_CUBLAS and call.get("out_dtype") is torch.float32
+    if is_wide and target.capability < (8, 0) and any(t.dtype is torch.bfloat16 for t in call.tensors):
+        raise RuntimeError("A product of bf16 matrices into float32 needs compute capability 8.0 or higher.")
 
 
 def _reduction(call: Call, results: list[Tensor], target: Target) -> list[Scratch]:

@@ -36,10 +36,21 @@ def _softmax_backward(call: Call) -> Tensor:
     return meta_tensor(call["grad_output"].shape, call["input_dtype"])
 
 
+def _efficient_attention_backward(call: Call) -> tuple[Tensor | None, ...]:
+    """Each gradient has its own input's heads, which older meta kernels take from the query."""
+    inputs, bias = (call[name] for name in ("query", "key", "value")), call["attn_bias"]
+    gradients = [meta_tensor(t.transpose(1, 2).shape, t.dtype).transpose(1, 2) for t in inputs]
+    if bias is None or not call["grad_input_mask"][3]:
+        return *gradients, None
+    *rows, width = bias.shape
+    return *gradients, meta_tensor((*rows, width + -width % 16), bias.dtype)[..., :width]
+
+
 RULES: dict[str, Callable[[Call], Any]] = {
     "log_sigmoid_forward": lambda call: (dense_meta(call["self"]), meta_tensor((0,), call["self"].dtype)),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax_backward),
     "native_layer_norm_backward": _norm_backward("input", "weight", "bias"),
+    "_scaled_dot_product_efficient_attention_backward": _efficient_attention_backward,
     "_cudnn_rnn": recurrence.forward_results,
     "_cudnn_rnn_backward": recurrence.backward_results,
     "_thnn_fused_gru_cell": _gru_cell,

@@ -1,10 +1,12 @@
 import json
+import re
 
 import pytest
 import torch
 
-from leanstep.backends.cards import CARDS_VARIABLE, all_cards, detect, find_card
+from leanstep.backends.cards import CARDS_VARIABLE, all_cards, find_card
 from leanstep.backends.host import available_host_bytes, total_host_bytes
+from leanstep.backends.present import detect
 from leanstep.core.errors import UsageError
 from leanstep.units import GIB
 
@@ -26,16 +28,53 @@ from leanstep.units import GIB
         ("3060ti", "RTX 3060 Ti"),
         ("NVIDIA GeForce RTX 4060 Ti", "RTX 4060 Ti 8GB"),
         ("NVIDIA RTX 6000 Ada Generation", "RTX 6000 Ada"),
+        ("Tesla P100-PCIE-16GB", "P100"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "RTX PRO 6000"),
+        ("a10g", "A10G"),
+        ("1080", "GTX 1080"),
+        ("NVIDIA GeForce GTX 1060 3GB", "GTX 1060 3GB"),
+        ("gtx1660ti", "GTX 1660 Ti"),
+        ("GeForce RTX 2070 with Max-Q Design", "RTX 2070 Laptop"),
+        ("3060 8gb", "RTX 3060 8GB"),
+        ("RTX 3080 12 GB", "RTX 3080 12GB"),
+        ("3050 ti", "RTX 3050 Ti Laptop"),
+        ("NVIDIA GeForce RTX 3050 6GB Laptop GPU", "RTX 3050 Laptop 6GB"),
+        ("NVIDIA GeForce RTX 4070 Ti SUPER", "RTX 4070 Ti Super"),
+        ("4070S", "RTX 4070 Super"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "RTX 4090 Laptop"),
+        ("5060 ti 16G", "RTX 5060 Ti 16GB"),
+        ("rtx 5070 ti mobile", "RTX 5070 Ti Laptop"),
+        ("RTX 5060 (Windows 11)", "RTX 5060"),
+        ("4090 headless on WSL2", "RTX 4090"),
     ],
 )
 def test_a_card_is_found_however_it_is_spelled(spelling, name):
     assert find_card(spelling).name == name
 
 
-@pytest.mark.parametrize("name", ["", "h1000", "RTX 3060 48GB", "RTX 4090 Laptop GPU"])
+@pytest.mark.parametrize(
+    "name", ["", "h1000", "RTX 3060 48GB", "RTX 3090 Laptop GPU", "4090 16GB", "2080 ti 12gb"]
+)
 def test_an_unknown_card_is_refused(name):
     with pytest.raises(UsageError, match=CARDS_VARIABLE):
         find_card(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "hints"),
+    [("rxt 3060", ["RTX 3060"]), ("RTX 3040", []), ("5080 Super", []), ("3090 laptop", [])],
+)
+def test_a_misspelling_is_corrected_but_no_other_model_is_suggested(name, hints):
+    with pytest.raises(UsageError) as refusal:
+        find_card(name)
+    assert re.findall(r"Did you mean (.*)\?", str(refusal.value)) == hints
+
+
+def test_only_cards_of_the_named_size_are_suggested():
+    with pytest.raises(UsageError) as refusal:
+        find_card("RTX 4070 16GB")
+    hints = re.findall(r"Did you mean (.*)\?", str(refusal.value))[0].split(" or ")
+    assert all(15 * GIB < find_card(hint).capacity_bytes < 16 * GIB for hint in hints)
 
 
 def test_the_table_names_each_card_once_and_claims_one_check():
@@ -69,6 +108,7 @@ def test_a_file_changes_cards_and_adds_others(cards_file):
         ('{"t4": {"capacity": "lots"}}', "not a size"),
         ('{"t4": {"capacity": "100MiB"}}', "no room"),
         ('{"t4": {"half_flops": 0}}', "positive"),
+        ('{"t4": {"system": "dos"}}', "windows"),
         ('{"t4": {"capability": "new"}}', "8.6"),
     ],
 )
@@ -86,8 +126,8 @@ def test_detecting_the_cpu_leaves_random_state_alone():
         hardware.present and hardware.fp32_flops > 0 and hardware.capacity_bytes >= available_host_bytes() > 0
     )
     assert torch.equal(torch.get_rng_state(), before)
-    with pytest.raises(UsageError, match="mps"):
-        detect(torch.device("mps"))
+    with pytest.raises(UsageError, match="xla"):
+        detect(torch.device("xla"))
 
 
 @pytest.mark.parametrize(
@@ -111,3 +151,6 @@ def test_host_memory_honours_the_control_group(tmp_path, group, folder, files):
     (limits / files[1]).write_text(f"{3 * GIB}\n")
     (limits / "memory.stat").write_text(f"anon 5\n{files[2]} {GIB}\n")
     assert (total_host_bytes(tmp_path), available_host_bytes(tmp_path)) == (8 * GIB, 6 * GIB)
+    with (limits / "memory.stat").open("a") as statistics:
+        statistics.write(f"{files[2].replace('inactive', 'active')} {GIB}\n")
+    assert available_host_bytes(tmp_path) == 7 * GIB
