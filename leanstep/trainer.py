@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -106,6 +107,15 @@ class LeanTrainer:
         self._job: Job = self._rank or SingleProcess()
         self._controller = Controller(workload, backend, limits, options, given, self._job)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("model", "optimizer") and vars(self).get(name, value) is not value:
+            raise UsageError(
+                f"A trainer keeps its {name}. Call close(), and make a new LeanTrainer with the new one."
+            )
+        if name == "scheduler" and "scheduler" in vars(self):
+            _check_scheduler(value, self.optimizer)
+        super().__setattr__(name, value)
+
     def step(self, batch: Any) -> StepResult:
         """Make one update from one batch: zero_grad, forward, backward, clip, step and the scheduler.
 
@@ -207,12 +217,18 @@ class LeanTrainer:
         self._check_open()
         extra = sharded_state.load(Path(directory), self._stateful(), self._layout())
         self.steps, self.position = extra["steps"], Position.from_dict(extra["position"])
+        self.position.reload = partial(self._load_again, Path(directory).resolve())
         vars(self._controller.scaler).update(extra["scaler"])
         self._controller.forget_placement()
         precision = extra["mixed_precision"] if self._asked_precision == "auto" else self._asked_precision
         if precision != self._controller.lessons.precision:
             self._controller.lessons.precision = precision
             self._controller.forget_plans()
+
+    def _load_again(self, directory: Path) -> None:
+        position = self.position
+        self.load_state(directory)
+        self.position = position
 
     def _layout(self) -> Any:
         if self._rank is None:

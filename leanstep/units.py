@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from typing import cast
 
 from leanstep.core.errors import UsageError
 
@@ -22,7 +23,7 @@ def parse_size(size: object, *, whole: int | None = None, what: str = "budget") 
     example = "such as '6GiB', '500 MB'" + (", '80%'" if whole else "") + " or a number of bytes"
     unreadable = UsageError(f"The {what} {size!r} is not a size. Give a positive size, {example}.")
     if isinstance(size, numbers.Real) and not isinstance(size, bool):
-        number, unit = float(size), ""
+        number, unit = float(size) if abs(cast(float, size)) < 2**1000 else math.inf, ""
     elif isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().lower())):
         number, unit = _read_number(match["number"], size, what), match["unit"]
     else:
@@ -33,7 +34,7 @@ def parse_size(size: object, *, whole: int | None = None, what: str = "budget") 
         if number > 100:
             raise UsageError(f"The {what} {size!r} is more than all the memory. Give at most 100%.")
         return int(whole * number / 100)
-    if unit not in _UNITS:
+    if unit not in _UNITS or not math.isfinite(number * _UNITS[unit]):
         raise unreadable
     if isinstance(size, str) and not unit and number < _SMALLEST_BARE_NUMBER:
         raise UsageError(f"The {what} {size!r} has no unit. Did you mean '{size.strip()}GiB'?")

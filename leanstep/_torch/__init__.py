@@ -4,6 +4,7 @@
 from leanstep._torch.allocators import *
 from leanstep._torch.autograd import *
 from leanstep._torch.dispatch import *
+from leanstep._torch.hooks import *
 from leanstep._torch.modules import *
 from leanstep._torch.optimizers import *
 from leanstep._torch.tensors import *

@@ -33,7 +33,7 @@ def forward_hooks(module: torch.nn.Module) -> list[Any]:
 
 
 def _package(hook: Any) -> str:
-    return getattr(hook, "__module__", None) or ""
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
 
 
 def is_repeatable(hook: Any) -> bool:
@@ -51,7 +51,7 @@ def count_forward_hooks(modules: Iterable[torch.nn.Module]) -> int:
     """Count the user's own hooks. Sharding and leanstep add theirs later."""
     hooked = (m for m in modules if m._forward_hooks or m._forward_pre_hooks)
     hooks = (hook for m in hooked for hook in forward_hooks(m) if not is_repeatable(hook))
-    return sum(not _package(hook).startswith(("torch.", "functools")) for hook in hooks)
+    return sum(not _package(hook).startswith("torch.distributed.") for hook in hooks)
 
 
 def compiled_by_user(module: torch.nn.Module) -> bool:

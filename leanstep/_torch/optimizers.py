@@ -10,6 +10,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from leanstep._torch.hooks import is_own_hook
+
 FOREACH_DEVICES = (sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices")  # to patch
 
 
@@ -19,7 +21,9 @@ def _step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    return any(_step_hook_tables(optimizer))
+    """Whether the user has hooked this optimizer's step, or every optimizer's."""
+    everywhere = chain(_global_optimizer_pre_hooks.values(), _global_optimizer_post_hooks.values())
+    return any(_step_hook_tables(optimizer)) or not all(map(is_own_hook, everywhere))
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
@@ -41,9 +45,11 @@ def run_step_post_hooks(optimizer: Optimizer) -> None:
 @contextmanager
 def step_hooks_suspended(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     tables = [table for member in optimizers for table in _step_hook_tables(member)]
-    saved = [table.copy() for table in tables]
-    for table in tables:
-        table.clear()
+    tables += [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    saved = [{key: hook for key, hook in table.items() if not is_own_hook(hook)} for table in tables]
+    for table, hooks in zip(tables, saved, strict=True):
+        for key in hooks:
+            table.pop(key, None)
     try:
         yield
     finally:

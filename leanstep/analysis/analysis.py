@@ -14,7 +14,6 @@ from leanstep.analysis.partition import Partitioner
 from leanstep.analysis.profile import ForwardProfile, profile_forward
 from leanstep.analysis.splits import Unsplittable, find_split
 from leanstep.core.options import Options
-from leanstep.runtime.attributes import Attributes
 from leanstep.runtime.blocks import Block
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.optimizer_traits import OptimizerTraits
@@ -76,20 +75,10 @@ class Analysis:
     @cached_property
     def step_effects(self) -> Effects:
         """What must be saved to take a whole step back."""
-        modules, others = self.workload.reachable()
-        effects = self.profile.effects(modules)
-        generators = (*effects.generators, *Attributes([], others).generators)
-        changed = effects.attributes | frozenset(self.profile.accumulating)
-        return replace(
-            effects,
-            attributes=changed,
-            inputs=self.profile.changes_batch,
-            generators=generators,
-            tensors=tuple(self.profile.changed_tensors),
-        )
+        return self.profile.effects()
 
     def _effects(self, block: Block) -> Effects:
-        return self.profile.effects(block.named_modules(), self.partitioner.calls_of(block))
+        return self.profile.effects(self.partitioner.calls_of(block))
 
     def reduces_to_scalar(self, block: Block) -> bool:
         calls = self.partitioner.calls_of(block)

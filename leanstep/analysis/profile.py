@@ -4,7 +4,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import Any
@@ -18,8 +18,10 @@ from leanstep.analysis.dry_run import DryRun
 from leanstep.core import tracer, trees
 from leanstep.core.reasons import Code, Reason
 from leanstep.core.trees import flat_tensors
-from leanstep.runtime.attributes import Attributes, RandomState, global_generators, reachable_generators
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
+from leanstep.runtime.generators import RandomState, outside_torch
+from leanstep.runtime.python_state import PythonState
+from leanstep.runtime.reach import Reach
 from leanstep.runtime.reducer import weighted_backward
 from leanstep.runtime.snapshot import Effects
 from leanstep.tracing.timing import operator_seconds
@@ -33,8 +35,7 @@ class Call:
     first_save: int
     inputs: list[int]
     end: int = 0
-    last_save: int = 0  # one past the index of its last entry in `Observation.saves`
-    changed_arguments: bool = False
+    last_save: int = 0  # one past the index of its last entry in `ForwardProfile.saves`
 
 
 @dataclass
@@ -46,11 +47,10 @@ class ForwardProfile:
     writes: dict[int, int] = field(default_factory=dict)  # when each storage was last changed in place
     reads: dict[Tensor, list[int]] = field(default_factory=lambda: defaultdict(list))  # of parameters
     unsafe: dict[nn.Module, Reason] = field(default_factory=dict)  # cannot be run twice, and why
-    written: set[str] = field(default_factory=set)
-    attributes: dict[nn.Module, list[str]] = field(default_factory=dict)
+    written: set[str] = field(default_factory=set)  # tensors and arrays that are changed in place
+    moves_state: bool = False  # a pass leaves other objects within reach than it found
     generators: list[tuple[int, Any]] = field(default_factory=list)  # passed to an operator, and when
-    buffers_changed: list[str] = field(default_factory=list)  # in place, or by rebinding
-    accumulating: list[str] = field(default_factory=list)  # attributes that count, average or collect
+    buffers_changed: list[str] = field(default_factory=list)  # in place
     scalar_reductions: list[int] = field(default_factory=list)  # when a tensor was reduced to one number
     sees_saves: bool = True  # torch.func allows no hooks on saved tensors
     draws_random: bool = False
@@ -63,6 +63,7 @@ class ForwardProfile:
     read_without_gradient: set[Tensor] = field(default_factory=set)
     written_parameters: set[Tensor] = field(default_factory=set)
     hooked: set[Tensor] = field(default_factory=set)  # with a gradient hook, which the step may have added
+    has_backward_hooks: bool = False  # on a weight, on a module, or on all modules
     looked_up: set[Tensor] = field(default_factory=set)  # used as an embedding table
     # The modules that multiply by a learned sparse matrix; None is loss_fn itself.
     sparse_products: set[nn.Module | None] = field(default_factory=set)
@@ -72,16 +73,18 @@ class ForwardProfile:
     operators: set[str] = field(default_factory=set)
     dimensions: set[int] = field(default_factory=set)
 
-    def effects(self, modules: Iterable[tuple[str, nn.Module]], calls: Iterable[Call] = ()) -> Effects:
-        modules, calls = list(modules), list(calls)
-        changed = [name for _, module in modules for name in self.attributes.get(module, ())]
-        changed += ["an argument" for call in calls if call.changed_arguments]
+    def effects(self, calls: Iterable[Call] | None = None) -> Effects:
+        """What these calls change, or the whole pass."""
+        written = frozenset(self.written)
+        if calls is None:
+            generators = tuple(generator for _, generator in self.generators)
+            return Effects(
+                written, self.moves_state, self.changes_batch, generators, tuple(self.changed_tensors)
+            )
+        calls = list(calls)
         inputs = any(self.writes.get(storage, -1) >= call.start for call in calls for storage in call.inputs)
-        generators = [
-            g for time, g in self.generators if not calls or any(c.start <= time < c.end for c in calls)
-        ]
-        generators += reachable_generators(module.forward for _, module in modules)
-        return Effects(frozenset(self.written), frozenset(changed), inputs, tuple(generators))
+        drawn = (g for time, g in self.generators if any(c.start <= time < c.end for c in calls))
+        return Effects(written, self.moves_state, inputs, tuple(drawn))
 
     def sparing(self) -> AbstractContextManager[Any]:
         """For another forward pass. With real tensors, all that it saves may be too much for the device."""
@@ -92,30 +95,16 @@ class ForwardProfile:
             return self.calls.get(block.module, [])
         children: Any = block.module
         firsts, lasts = (self.calls.get(children[i], []) for i in (block.span[0], block.span[1] - 1))
-        return [
-            Call(
-                a.start,
-                a.first_save,
-                a.inputs,
-                b.end,
-                b.last_save,
-                a.changed_arguments or b.changed_arguments,
-            )
-            for a, b in zip(firsts, lasts, strict=False)
-        ]
+        return [replace(a, end=b.end, last_save=b.last_save) for a, b in zip(firsts, lasts, strict=False)]
 
 
 def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
     model, profile = run.workload.model, ForwardProfile(sees_saves=sees_saves)
     modules = list(model.named_modules())
     watcher = _Watcher(run, profile)
-    random = RandomState(global_generators(run.hooks.backend.device)[-2:])
-    reachable, others = run.workload.reachable()
-    held = Attributes(reachable)
-    weights = [p for _, module in reachable for p in module.parameters(recurse=False)]
-    outside = Attributes([], others).tensors.keys() - held.tensors.keys()
-    before = {tensor: watcher.number(tensor) for tensor in (*weights, *outside)}
-    own_random = RandomState(g for g in held.generators if not isinstance(g, torch.Generator))
+    reach = run.workload.reach()
+    before = {tensor: watcher.number(tensor) for tensor in (*reach.weights, *reach.tensors)}
+    random = RandomState(outside_torch(reach.generators))
     fired: Counter[Tensor] = Counter()
     hooked = _with_hooks(model)  # a hook may remove itself
 
@@ -132,31 +121,31 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
     wrappers = {Block(name, module): [partial(watcher.wrap, module)] for name, module in modules}
     try:
         with torch.enable_grad(), patched(wrapped_forwards(wrappers)):
-            watcher.start(modules)
+            state = PythonState(reach, trial=True)
             with saved_tensors_hooks(watcher.pack, watcher.unpack) if sees_saves else nullcontext(), watcher:
                 loss, _ = run.passes.forward(run.batch)
             watcher.finish()
-            profile.draws_outside_torch = bool(random.advanced() or own_random.advanced())
+            profile.draws_outside_torch = bool(random.advanced())
+            changes = state.changes()
             weighted_backward(loss, float(loss.requires_grad))
     finally:
         for hook in hooks:
             hook.remove()
     profile.gradient_order = list(fired)
-    profile.hooked = set(filter(_torch.has_gradient_hooks, run.hooks.parameters))
+    profile.hooked = {p for p in run.hooks.parameters if any(_torch.gradient_hooks([p]))}
+    profile.has_backward_hooks = _torch.has_backward_hooks({*reach.modules, *model.modules()}, profile.hooked)
+    profile.written |= {change.name for change in changes if change.after is change.home}
+    profile.moves_state = any(isinstance(change.after, Tensor | nn.Module) for change in changes)
     profile.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
     profile.changes_batch = any(watcher.number(t) in profile.writes for t in trees.tensors_in(run.batch))
-    for tensor, name in held.tensors.items():
-        if watcher.number(tensor) in profile.writes:
-            profile.written.add(name)
-            profile.buffers_changed.append(name)
     for tensor, number in before.items():
         if number in profile.writes or watcher.number(tensor) != number:
-            profile.changed_tensors.append(tensor)
-            profile.buffers_changed.append(
-                "a weight" if tensor not in outside else "a tensor outside the model"
-            )
-    profile.accumulating = _accumulating(held, watcher)
-    known = {watcher.number(t) for t in (*held.tensors, *run.hooks.parameters, *trees.tensors_in(run.batch))}
+            name = reach.tensors.get(tensor, "a weight")
+            profile.buffers_changed.append(name)
+            profile.written.add(name)
+            if tensor not in reach.held:
+                profile.changed_tensors.append(tensor)
+    known = {watcher.number(t) for t in (*reach.held, *run.hooks.parameters, *trees.tensors_in(run.batch))}
     for writers in (stack for number, stack in watcher.old_writes.items() if number not in {*known, -1}):
         profile.buffers_changed.append("a tensor outside the model")
         profile.unsafe |= dict.fromkeys(writers, Reason("changes a tensor outside the model"))
@@ -176,20 +165,9 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
 
 
 def _with_hooks(model: nn.Module) -> set[nn.Module]:
+    if _torch.global_forward_hooks():
+        return set(model.modules())
     return {m for m in model.modules() if not all(map(_torch.is_repeatable, _torch.forward_hooks(m)))}
-
-
-def _accumulating(held: Attributes, watcher: "_Watcher") -> list[str]:
-    """Changed attributes whose old value mattered. One that only holds the latest result is harmless."""
-    found = []
-    for name, before, after in held.changes():
-        if isinstance(before, Tensor):
-            carried_over = watcher.number(before) in watcher.operands
-        else:
-            carried_over = type(before) in (int, float) or (before is None and name.endswith("]"))
-        if carried_over and after is not None:
-            found.append(name)
-    return found
 
 
 class _Watcher(_torch.TorchDispatchMode):
@@ -197,7 +175,6 @@ class _Watcher(_torch.TorchDispatchMode):
         super().__init__()
         self.profile, self.backend = profile, run.hooks.backend
         self.finished = False
-        self.operands: set[int] = set()
         # The modules that change each tensor from before the step.
         self.old_writes: dict[int, set[nn.Module]] = {}
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -206,8 +183,7 @@ class _Watcher(_torch.TorchDispatchMode):
         for parameter in run.hooks.parameters:
             self._parameters[self.number(parameter)].append(parameter)
         self._stack: list[nn.Module] = []
-        self._attributes: dict[nn.Module, Attributes] = {}
-        self._arguments: list[tuple[Call, Attributes]] = []
+        self._arguments: list[tuple[int, str, int]] = []  # tensors inside objects: storage, name and time
         self._outer_autocast = bool(run.hooks.around_forward)
         self._packing = False
 
@@ -223,24 +199,12 @@ class _Watcher(_torch.TorchDispatchMode):
             self._numbers[storage] = next(self._counter)
         return self._numbers[storage]
 
-    def start(self, modules: list[tuple[str, nn.Module]]) -> None:
-        self._attributes = {module: Attributes([(name, module)]) for name, module in modules}
-
     def finish(self) -> None:
         self.finished = True
-        for module in self._attributes:
-            self._check_attributes(module)
-        for call, arguments in self._arguments:
-            call.changed_arguments = bool(arguments.changed()) or any(
-                self.profile.writes.get(self.number(tensor), -1) >= call.start for tensor in arguments.tensors
-            )
-            if call.changed_arguments:
-                self.profile.written.update(arguments.tensors.values())
-        self._arguments.clear()
-
-    def _check_attributes(self, module: nn.Module) -> None:
-        if module not in self.profile.attributes and (changed := self._attributes[module].changed()):
-            self.profile.attributes[module] = changed
+        writes = self.profile.writes
+        self.profile.written |= {
+            name for number, name, time in self._arguments if writes.get(number, -1) >= time
+        }
 
     def wrap(self, module: nn.Module, forward: Forward) -> Forward:
         return partial(self._call, module, forward)
@@ -253,11 +217,11 @@ class _Watcher(_torch.TorchDispatchMode):
             return forward(*args, **kwargs)
         if _torch.in_transform():
             profile.unsafe[module] = Reason("runs inside a torch.func transform")
-        self._check_attributes(module)  # it may be switched for this call only, as by eval()
         leaves = trees.leaves((args, kwargs)).values()
         call = Call(self.now, len(profile.saves), [self.number(t) for t in leaves if isinstance(t, Tensor)])
         if objects := [o for o in leaves if not isinstance(o, Tensor) and hasattr(o, "__dict__")]:
-            self._arguments.append((call, Attributes([], objects)))
+            tensors = Reach([], objects).tensors
+            self._arguments += [(self.number(t), name, call.start) for t, name in tensors.items()]
         if not self._outer_autocast and torch.is_autocast_enabled(self.backend.device.type):
             profile.has_own_autocast = True
         self._stack.append(module)
@@ -267,7 +231,6 @@ class _Watcher(_torch.TorchDispatchMode):
             self._stack.pop()
             call.end, call.last_save = self.now, len(profile.saves)
             profile.calls[module].append(call)
-            self._check_attributes(module)
 
     def pack(self, tensor: Tensor) -> Any:
         self.profile.saves.append((self.now, self.number(tensor)))
@@ -293,7 +256,6 @@ class _Watcher(_torch.TorchDispatchMode):
         profile.operators.add(name)
         if "mm" in name and any(tensor.is_sparse and tensor.requires_grad for tensor in inputs):
             profile.sparse_products.add(self._stack[-1] if self._stack else None)
-        self.operands.update(numbers)
         for number in numbers:
             for parameter in self._parameters.get(number, ()):
                 profile.reads[parameter].append(self.now)

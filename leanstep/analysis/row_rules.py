@@ -5,6 +5,7 @@ a multiple of it is the batch axis. Shapes then say most of it; the rules here s
 """
 
 import math
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,16 +18,65 @@ from leanstep.runtime.normalisers import Count, Site, summed
 
 _RESHAPES = {"view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "view_as_real"}
 _MOVES = {"t", "transpose", "permute", "expand", "alias", "detach", "clone", "_to_copy", "copy", "repeat"}
-_ELEMENTWISE = {
-    "floor_divide",
-    "masked_fill",
-    "where",
-    "native_dropout",
-    "native_dropout_backward",
-    "bernoulli",
-    "fill",
-    "zero",
-}
+# Those that torch does not tag as pointwise.
+_ELEMENTWISE = frozenset(
+    [
+        "floor_divide",
+        "masked_fill",
+        "where",
+        "native_dropout",
+        "native_dropout_backward",
+        "bernoulli",
+        "fill",
+        "zero",
+        "complex",
+        "polar",
+        "_conj",
+        "_neg_view",
+        "view_as_complex",
+        "log_sigmoid_forward",
+        "hardswish",
+        "hardsigmoid",
+        "hardtanh",
+        "hardshrink",
+        "softshrink",
+        "elu",
+        "celu",
+        "selu",
+        "softplus",
+        "mish",
+        "leaky_relu",
+        "threshold",
+        "rrelu_with_noise",
+        "_prelu_kernel",
+        "lerp",
+        "lift_fresh",
+        "gelu",
+        "silu",
+        "relu",
+        "rsub",
+        "isinf",
+        "isposinf",
+        "isneginf",
+        "heaviside",
+        "__and__",
+        "__or__",
+        "__xor__",
+        "__iand__",
+        "__ior__",
+        "fake_quantize_per_tensor_affine_cachemask",
+    ]
+)
+# Operators with no `dim` that treat their leading axes as a batch. Any other is not understood.
+_PER_IMAGE = re.compile(
+    "conv|group_norm|pixel_(un)?shuffle|channel_shuffle|im2col|col2im|grid_sampler|affine_grid|ctc_loss"
+    "|embedding_bag|fused_(lstm|gru)_cell|_trilinear|_int_mm|_scaled_mm|transformer_encoder_layer"
+)
+_PER_PLANE = re.compile("attention|attn|pool|upsample")
+_PER_VALUE = {"bucketize": "boundaries", "searchsorted": "sorted_sequence", "isin": "test_elements"}
+_REORDERS = {"masked_scatter", "repeat_interleave", "as_strided"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+_AGREEING = {"any", "all", "max", "min", "amax", "amin", "aminmax", "_is_all_true", "_is_any_true"}
 _PARTS = {"slice", "narrow", "split", "split_with_sizes", "unsafe_split", "cat", "slice_backward"}
 _ORDERINGS = {"sort", "argsort"}
 _INDEXED = {"gather", "index_select", "index_add", "index_copy", "index_fill"}
@@ -93,7 +143,12 @@ class RowRules:
             return self._loss(use, output)
         if torch.Tag.pointwise in use.op.tags or name in _MOVES | _ELEMENTWISE:
             return self._elementwise(use, output)
-        if "dim" in use.named or "dims" in use.named:
+        if name in _AGREEING and not self.axes(output):
+            return replace(use.mixes(), agrees=output.dtype == next(iter(use.rows)).dtype or not output.dim())
+        if name == "renorm":  # its `dim` is the one axis that it keeps apart
+            kept = all(tag.axis == use.named["dim"] % t.dim() for t, tag in use.rows.items())
+            return self._carried(use, output) if kept else use.mixes()
+        if use.named.keys() & {"dim", "dims", "dim1", "dimension"} and use.op.namespace == "aten":
             return self._along(use, output)
         return self._kernel(use, output)
 
@@ -116,10 +171,24 @@ class RowRules:
     def _elementwise(self, use: Use, output: Tensor) -> Tag | None:
         if not any(tag.positions for tag in use.rows.values()):
             return self._carried(use, output)
-        if use.name in _MOVES:
+        if use.name in _MOVES and not output.is_floating_point():
             return self._carried(use, output, positions=True)
+        if not self._finds_rows(use, output):
+            return use.mixes("makes a row's result depend on its place in the batch")
         doubt = use.doubt or f"{use.name} {use.where} computes with row numbers"
-        return self._carried(use, output, positions=not output.is_floating_point(), doubt=doubt)
+        return self._carried(use, output, positions=True, doubt=doubt)
+
+    def _finds_rows(self, use: Use, output: Tensor) -> bool:
+        """Whether this is how row numbers become indices: `row * length + column`, or back again."""
+        other = use.named.get("other")
+        if output.is_floating_point() or use.name in _COMPARISONS:
+            return False
+        if use.name in ("add", "sub"):
+            return isinstance(other, Tensor) and other.dim() > 0
+        if use.name == "remainder":
+            is_column = isinstance(other, int) and other % self.rows != 0
+            return is_column and all(tag.run is None for tag in use.rows.values())
+        return use.name in ("mul", "floor_divide", "div", "clamp", "where", "masked_fill")
 
     def _reshaped(self, use: Use, output: Tensor) -> Tag | None:
         (source, tag), axes = next(iter(use.rows.items())), self.axes(output)
@@ -152,6 +221,8 @@ class RowRules:
         index = by_axis[table.axis] if table and table.axis < len(by_axis) else None
         if index is not None and index.dtype != torch.bool and not self._holds_positions(use, index):
             return use.mixes("picks rows of the batch by number")
+        if any(self._numbers_rows(use, i) for i in by_axis if i is not index):
+            return use.mixes("makes a row's result depend on its place in the batch")
         if table is None and "put" in use.name:
             return Total(NOTHING, doubt=use.doubt) if use.named.get("accumulate") else use.mixes()
         if "put" not in use.name and any(mask in use.rows for mask in masks):
@@ -161,6 +232,11 @@ class RowRules:
 
     def _holds_positions(self, use: Use, index: Tensor) -> bool:
         return index in use.rows and use.rows[index].positions
+
+    def _numbers_rows(self, use: Use, index: Any) -> bool:
+        """Whether it holds the rows' own numbers, which start again in each micro-batch."""
+        tag = use.rows.get(index) if isinstance(index, Tensor) else None
+        return tag is not None and tag.positions and tag.run is not None and not tag.doubt
 
     def _summed(self, use: Use, output: Tensor) -> Tag | None:
         if self.axes(output):
@@ -178,6 +254,8 @@ class RowRules:
         labelled, reduction = use.name.startswith("nll_loss"), use.named["reduction"]
         if labelled and (scores := use.of("self")) and scores.axis != 0:
             return use.mixes("treats the rows of the batch as classes")
+        if any(tag.positions for tag in use.rows.values()):
+            return use.mixes("takes a row's place in the batch for its label")
         carried = self._carried(use, use.named["target"] if use.of("target") else next(iter(use.rows)))
         if reduction == _NO_REDUCTION or not isinstance(carried, Rows):
             return self._carried(use, output, optional=True) if isinstance(carried, Rows) else carried
@@ -187,17 +265,26 @@ class RowRules:
 
     def _along(self, use: Use, output: Tensor) -> Tag | None:
         """An operator that works along some axes: softmax, cumsum, sort, slices and the like."""
-        name, dims = use.name, use.named.get("dim", use.named.get("dims"))
+        name, dims = (
+            use.name,
+            next((use.named[k] for k in ("dim", "dims", "dimension") if k in use.named), None),
+        )
         dims = [dims] if isinstance(dims, int) else dims
+        if "dim1" in use.named:
+            dims = [-1] if name == "diag_embed" else [use.named["dim1"], use.named["dim2"]]
         crossed = [
             (t, tag) for t, tag in use.rows.items() if not dims or tag.axis in [d % t.dim() for d in dims]
         ]
         positions = all(tag.positions for tag in use.rows.values())
         if name in ("stack", "select_backward") or not crossed:
+            if self._numbers_rows(use, use.named.get("index")):
+                return use.mixes("makes a row's result depend on its place in the batch")
             return self._carried(use, output, positions=positions)
         source, tag = crossed[0]
         if name in _PARTS:
             period = (tag.run or 1) * self.rows
+            if name != "cat" and (tag.ragged or tag.run is None) and _is_bounded(use, source, tag, output):
+                return use.mixes("keeps a number of entries that is counted over the whole batch")
             edges = [output.size(tag.axis), use.named.get("start") or 0, *use.named.get("split_sizes", ())]
             edges += [t.size(tag.axis) for t in use.named.get("tensors", ()) if t.dim() > tag.axis]
             # A bound past the end cuts nothing here, but would cut a larger batch.
@@ -209,7 +296,7 @@ class RowRules:
             same = len({other.run for _, other in crossed}) == 1
             return self._carried(use, output, positions=positions, run=tag.run if same else None)
         if name in ("select", "unbind"):
-            return Mixed(use.mixes("handles the rows one by one").reason, certain=False)
+            return Mixed(use.mixes("handles the rows one by one").reason, certain=False, agrees=True)
         if name in _ORDERINGS and output.shape == source.shape:
             doubt = use.doubt or f"{name} {use.where} reorders the rows"
             return self._carried(use, output, positions=output.dtype == torch.long, doubt=doubt, run=None)
@@ -224,20 +311,56 @@ class RowRules:
     def _kernel(self, use: Use, output: Tensor) -> Tag | None:
         """Convolutions, pooling, attention and norms treat their leading axes as a batch."""
         name = use.name
+        if name in _REORDERS:
+            return self._carried(use, output, doubt=use.doubt or f"{name} {use.where} moves entries about")
         for tensor, tag in use.rows.items():
-            leading = 1
-            if "normalized_shape" in use.named:
-                leading = tensor.dim() - len(use.named["normalized_shape"])
-            elif "attention" in name or "pool" in name or name.startswith(("upsample", "tri")):
-                leading = max(1, tensor.dim() - (3 if "3d" in name else 1 if "1d" in name else 2))
-            elif "pad" in name:
-                leading = tensor.dim() if output.size(tag.axis) == tensor.size(tag.axis) else 0
-            elif torch.Tag.nondeterministic_seeded in use.op.tags:
-                leading = tensor.dim()
-            elif tag.axis and not any(kind in name for kind in ("conv", "norm")):
-                return self._carried(use, output, doubt=use.doubt or f"{name} {use.where} is not understood")
+            if (leading := _leading_axes(use, tensor, tag, output)) is None:
+                return replace(use.mixes("is not known to keep the rows apart"), code=Code.NOT_UNDERSTOOD)
             if tag.axis >= leading:
                 return use.mixes()
-        if "attention" in name and not output.is_floating_point():
+        attends = "attention" in name or "attn" in name
+        if attends and not output.is_floating_point():
             return None  # seeds and offsets
-        return self._carried(use, output, optional="attention" in name or "batch_norm" in name)
+        return self._carried(use, output, optional=attends or "batch_norm" in name or "embedding_bag" in name)
+
+
+def _leading_axes(use: Use, tensor: Tensor, tag: Rows, output: Tensor) -> int | None:
+    """How many of the tensor's axes the operator treats as a batch. None if that is not known."""
+    name = use.name
+    if "normalized_shape" in use.named:
+        return tensor.dim() - len(use.named["normalized_shape"])
+    if name in _PER_VALUE:
+        return tensor.dim() - (tensor is use.named.get(_PER_VALUE[name])) * (
+            1 if name != "isin" else tensor.dim()
+        )
+    if "cdist" in name or name == "_euclidean_dist":
+        return tensor.dim() - 1
+    if "linalg" in name or name.startswith(("tri", "cholesky")):
+        return tensor.dim() - 2
+    if _PER_PLANE.search(name):
+        return max(1, tensor.dim() - (3 if "3d" in name else 1 if "1d" in name else 2))
+    if "pad" in name and output.dim() == tensor.dim():
+        return (
+            tensor.dim()
+            if output.size(tag.axis) == tensor.size(tag.axis) and not _shifts(use, tensor, tag)
+            else 0
+        )
+    if name == "multinomial":
+        return tensor.dim() - 1
+    if torch.Tag.nondeterministic_seeded in use.op.tags:
+        return tensor.dim()
+    if "batch_norm" in name:
+        return 1
+    return int(tensor is not use.named.get("weight")) if _PER_IMAGE.search(name) else None
+
+
+def _shifts(use: Use, tensor: Tensor, tag: Rows) -> bool:
+    """Padding at one end and cutting at the other keeps the size, and moves every row."""
+    pair = 2 * (tensor.dim() - 1 - tag.axis)
+    return any(use.named.get("pad", ())[pair : pair + 2])
+
+
+def _is_bounded(use: Use, source: Tensor, tag: Rows, output: Tensor) -> bool:
+    """Whether a slice could leave out entries. A selection is traced at its longest, so any end could."""
+    end = use.named.get("end")
+    return output.size(tag.axis) != source.size(tag.axis) or (tag.ragged and end is not None and end < 2**62)

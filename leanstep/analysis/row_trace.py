@@ -1,9 +1,8 @@
 """Follow the rows of a batch through a loss, operator by operator. This needs no data."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -12,37 +11,59 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep import _torch
 from leanstep.analysis.quotient_rules import QuotientRules
+from leanstep.analysis.readings import Readings
 from leanstep.analysis.row_rules import RowRules, Use
-from leanstep.analysis.tags import Mixed, Rows, Tag, Total, counted_at
+from leanstep.analysis.tags import NOTHING, Mixed, Rows, Tag, Total, counted_at
 from leanstep.analysis.total_rules import TotalRules
-from leanstep.core.frames import Line, caller_line, where
+from leanstep.core.frames import Line, where
 from leanstep.core.reasons import Code
 from leanstep.core.trees import flat_tensors
+from leanstep.runtime.code_path import SIZES
 from leanstep.runtime.normalisers import LABEL_LOSSES, NormaliserCapture, loss_arguments
 
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 _EXPORTS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
+_GRADIENT_HOOKS = frozenset({Tensor.register_hook, Tensor.retain_grad})
 _MASKED = ("nonzero", "masked_select", "index")
-_MARKED_COUNT = 1009  # times the rows: what a count reads as in Python, to know it when it comes back
+_READS = ("_local_scalar_dense", "equal", "allclose")
+# What these make from the batch's size is alike for every row, or drawn for each on its own.
+_SAME_FOR_EACH_ROW = frozenset(
+    [
+        "zeros",
+        "ones",
+        "full",
+        "empty",
+        "empty_strided",
+        "empty_permuted",
+        "_efficientzerotensor",
+        "expand",
+        "repeat",
+        "resize",
+    ]
+)
+_FEW_VALUES = 4
 
 
 class RowTrace(_torch.TorchDispatchMode):
-    def __init__(self, rows: int) -> None:
+    def __init__(
+        self, rows: int, altered: Collection[tuple[Line, int]] = (), *, has_lists: bool = False
+    ) -> None:
+        """Values read at the `altered` lines come out otherwise. With `has_lists`, Python holds some rows."""
         super().__init__()
         self.sites = _Calls(self)
         self.paused = False
         self.draws_random = False
-        self.branches: set[Line] = set()
+        self.reads_ragged_size = False
+        self.needs_two_rows = False
         self.obstacles: list[str] = []
-        self._now = 0
-        self._doubts: list[tuple[int, str]] = []  # values that left the trace, and when
-        self._readings: list[
-            tuple[int, Line]
-        ] = []  # of values such as a maximum, on which micro-batches must agree
+        self._operands: weakref.WeakSet[Any] = weakref.WeakSet()  # storages
+        self._written: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._has_lists = has_lists
         self._exports: list[tuple[int, str]] = []
         self._made_at: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.read: dict[float, Tag] = {}  # what .item() returned
+        self._uniform: weakref.WeakSet[Any] = weakref.WeakSet()  # storages of shared draws from [0, 1)
         self.rules, self._totals = RowRules(rows), TotalRules(rows, self.tag_of)
+        self.readings = Readings(rows, self._totals, altered)
         self._quotients = QuotientRules(self.rules, self._totals)
         self._rows: WeakIdKeyDictionary = WeakIdKeyDictionary()
         # Kept by storage, so that every view of it is affected too.
@@ -61,10 +82,19 @@ class RowTrace(_torch.TorchDispatchMode):
             return Mixed(f"a table {where()} pairs each row of the batch with the others")
         return Rows(axes[0], 1 if value.size(axes[0]) == self.rules.rows else None) if axes else None
 
+    def has_read(self, tensor: Tensor) -> bool:
+        return not self._operands.isdisjoint(_storages([tensor]))
+
+    def has_written(self, tensor: Tensor) -> bool:
+        return not self._written.isdisjoint(_storages([tensor]))
+
+    def tagged_rows(self, tensor: Tensor) -> Tag | None:
+        return self._rows.get(tensor)
+
     def set_tag(self, tensor: Tensor, tag: Tag | None, *, view: bool = False) -> None:
         if isinstance(tag, Total | Mixed) and not view and tensor.layout == torch.strided:
             self._others[tensor.untyped_storage()] = tag
-            self._made_at[tensor.untyped_storage()] = self._now
+            self._made_at[tensor.untyped_storage()] = self.readings.now
         elif tag is not None:
             self._rows[tensor] = tag
 
@@ -73,39 +103,62 @@ class RowTrace(_torch.TorchDispatchMode):
         if self.paused or op.namespace == "prim":
             return op(*args, **kwargs)
         name = _torch.op_name(op)
-        self._now += 1
         name = name.removesuffix("_") if not name.endswith("__") else name
         inputs = flat_tensors(*args, *(value for key, value in kwargs.items() if key != "out"))
         tags = {tensor: tag for tensor in inputs if (tag := self.tag_of(tensor)) is not None}
+        self.readings.note(op, name, (*args, *kwargs.values()), bool(tags))
+        self._operands.update(_storages(inputs))
+        self._written.update(_storages(flat_tensors(*_torch.written_arguments(op, args, kwargs))))
         if name in _MASKED and tags:
             args = self._selecting_all(name, args)
         result = op(*args, **kwargs)
-        if name == "_local_scalar_dense":
-            return self._read(result, tags.get(args[0]))
+        if name in _READS:
+            tag = next(iter(tags.values()), None)
+            compares = name != _READS[0] and tag is not None
+            return self.readings.read(result, Mixed(name, agrees=True) if compares else tag)
         named, outputs = _torch.named_arguments(op, args, kwargs), flat_tensors(result)
         if name in _MASKED:
             tags = {t: tag for t in flat_tensors(*args) if (tag := self.tag_of(t)) is not None}
         random = torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
         self.draws_random |= random
         if name.endswith("_like") or name.startswith("new_"):
+            tags, name = {}, "empty"
+        elif name == "lift_fresh":
             tags = {}
         for output in outputs:
             tag = (
                 self._tag(op, name, named, inputs, tags, output) if tags else self._made(name, output, random)
             )
-            self.set_tag(output, tag, view=op.is_view)
+            if isinstance(tag, Mixed) and tag.code is Code.BATCH_NORM and name.endswith("batch_norm"):
+                self.needs_two_rows |= inputs[0].numel() == self.rules.rows * inputs[0].size(1)
+            self.set_tag(output, tag, view=op.is_view and bool(tags))
         return result
 
     def _made(self, name: str, output: Tensor, random: bool) -> Tag | None:
+        """The tag of a tensor that no row went into."""
         axes = self.rules.axes(output)
-        if name == "randperm" and axes:
+        if name == "lift_fresh":
+            return self._from_python(output, axes)
+        if not axes:
+            if name == "rand":
+                self._uniform.add(output.untyped_storage())
+            text = f"{name} {where()} draws one random value for the whole batch"
+            return Mixed(text, code=Code.SHARED_DRAW) if random else None
+        if name == "randperm":
             return Mixed(f"randperm {where()} shuffles the rows of the batch")
-        if name in ("arange", "linspace") and axes:
+        if name == "arange" and not output.is_floating_point():
             return Rows(0, 1 if len(output) == self.rules.rows else None, positions=True)
-        if random and not axes:
-            return Mixed(
-                f"{name} {where()} draws one random value for the whole batch", code=Code.SHARED_DRAW
-            )
+        if random or name in _SAME_FOR_EACH_ROW:
+            return None
+        return Mixed(f"{name} {where()} makes a row's result depend on its place in the batch")
+
+    def _from_python(self, tensor: Tensor, axes: list[int]) -> Tag | None:
+        with _torch.unobserved():
+            if not axes:
+                self.readings.note_values(tensor.flatten().tolist() if tensor.numel() <= _FEW_VALUES else [])
+            elif not (self._has_lists or bool((tensor == tensor.narrow(axes[0], 0, 1)).all())):
+                text = f"a value for each row is made in Python {where()}, where rows may be mixed"
+                return Mixed(text, code=Code.NOT_UNDERSTOOD)
         return None
 
     def _selecting_all(self, name: str, args: Any) -> Any:
@@ -115,7 +168,7 @@ class RowTrace(_torch.TorchDispatchMode):
             if isinstance(value, list | tuple):
                 return [everything(item) for item in value]
             tag = self.tag_of(value)
-            if tag is None or not (any_type or value.dtype == torch.bool):
+            if not isinstance(tag, Rows) or not (any_type or value.dtype == torch.bool):
                 return value
             mask = torch.ones_like(value, dtype=torch.bool)
             self.set_tag(mask, tag)
@@ -123,46 +176,28 @@ class RowTrace(_torch.TorchDispatchMode):
 
         return (everything(args[0], True),) if name == "nonzero" else (args[0], everything(args[1]))
 
-    def _read(self, value: Any, tag: Tag | None) -> Any:
-        if tag is None:
-            return value
-        if isinstance(value, bool):
-            code, _ = line = caller_line()
-            # transformers asks whether anything is padded, and computes the same either way.
-            library = code is None or "transformers" in PurePath(code.co_filename).parts[:-1]
-            if not library and not (
-                isinstance(tag, Mixed) and (not tag.certain or tag.code is Code.SHARED_DRAW)
-            ):
-                self.branches.add(line)
-            return value
-        if isinstance(tag, Total) and tag.count is not None and isinstance(value, int | float):
-            value = type(value)(self.rules.rows * (_MARKED_COUNT + 4 * len(self.read)))
-            self._totals.numbers[value] = tag
-        elif isinstance(value, float):
-            value += (len(self.read) + 1) * 1e-9  # tells one reading from another among the outputs
-        if not (isinstance(tag, Mixed) and tag.code is Code.SHARED_DRAW):
-            if isinstance(tag, Mixed) and tag.certain:
-                self._readings.append((self._now, caller_line()))
-            self._doubts.append((self._now, f"a value from the batch is read into Python {where()}"))
-        self.read[value] = tag
-        return value
-
     @property
     def divides_by_size(self) -> bool:
         """By a Python number that looks like the number of rows."""
         return self._totals.saw_size
 
-    def note_export(self) -> None:
-        self._exports.append((self._now, f"rows are read into Python {where()}, where they may be mixed"))
+    def note_export(self, tag: Tag) -> None:
+        if isinstance(tag, Mixed) and not tag.certain:
+            self.readings.doubt(f"a row is read into Python {where()}")
+        else:
+            text = f"rows are read into Python {where()}, where they may be mixed"
+            self._exports.append((self.readings.now, text))
 
     def verdict(self, loss: Tensor) -> Tag | None:
         """The loss's tag. What Python read only after the loss was complete cannot have changed it."""
-        tag, made = self.tag_of(loss), self._made_at.get(loss.untyped_storage(), self._now)
-        for reason in [*self.obstacles, *(reason for time, reason in self._exports if time < made)]:
-            return tag if isinstance(tag, Mixed) else Mixed(reason)
-        self.branches.update(line for time, line in self._readings if time < made and line[0] is not None)
-        doubt = next((reason for time, reason in self._doubts if time < made), "")
-        return replace(tag, doubt=tag.doubt or doubt) if isinstance(tag, Total) else tag
+        tag, made = self.tag_of(loss), self._made_at.get(loss.untyped_storage(), self.readings.now)
+        doubt = self.readings.close(made)
+        exports = [reason for time, reason in self._exports if time < made]
+        if self.divides_by_size and (self.reads_ragged_size or self.readings.reads_each_row):
+            exports.append("the loss may divide by a count that is taken in Python")
+        if isinstance(tag, Mixed) or not (self.obstacles or exports):
+            return replace(tag, doubt=tag.doubt or doubt) if isinstance(tag, Total) else tag
+        return Mixed(self.obstacles[0]) if self.obstacles else Mixed(exports[0], code=Code.NOT_UNDERSTOOD)
 
     def _tag(
         self,
@@ -186,17 +221,54 @@ class RowTrace(_torch.TorchDispatchMode):
             axes = self.rules.axes(output)
             if not worst.certain and name in ("stack", "cat") and len(axes) == 1:
                 return Rows(axes[0], None, doubt=worst.reason)
-            return worst
+            if self._cannot_vary(use):
+                return None
+            return replace(worst, agrees=_keeps_agreeing(use, tags))
         rows = {tensor: tag for tensor, tag in tags.items() if isinstance(tag, Rows)}
         if len(rows) < len(tags):
             is_read = name == "sum" and not output.dim()
             tag = None if rows else self._totals.apply(name, named, inputs, site if is_read else None)
             if rows:
                 return Mixed(f"{name} {where()} feeds a statistic of the whole batch back into each row")
-            return tag or Mixed(f"{name} {where()} is not linear in sums over the whole batch")
+            text = f"{name} {where()} is not linear in sums over the whole batch"
+            return tag or Mixed(text, agrees=_keeps_agreeing(use, tags))
         if name in ("mul", "div") and self._totals.varies(named.get("other")):
             return Mixed(f"{name} {where()} scales each row by the size of the batch")
         return self.rules.apply(replace(use, rows=rows), output)
+
+    def _cannot_vary(self, use: Use) -> bool:
+        """Whether this compares a uniform draw with 0 or 1, as LayerDrop does while it is switched off."""
+        draw, bound = use.named.get("self"), use.named.get("other")
+        if use.name not in ("lt", "le", "gt", "ge") or not isinstance(bound, int | float):
+            return False
+        is_uniform = isinstance(draw, Tensor) and self._uniform.issuperset(_storages([draw]))
+        return bound in (0, 1) and is_uniform and not _torch.version(use.named["self"])
+
+
+def _keeps_agreeing(use: Use, tags: dict[Tensor, Tag]) -> bool:
+    """Whether the result is the whole batch's, if every micro-batch gets the same one."""
+
+    def agrees(tag: Tag) -> bool:
+        if isinstance(tag, Total):  # a mean lies among those of its parts, and a sum does not
+            return tag.divisors.isdisjoint(NOTHING) or (
+                tag.count is not None and _is_zero(use.named.get("other"))
+            )
+        return isinstance(tag, Mixed) and tag.agrees
+
+    acts_alone = (
+        torch.Tag.pointwise in use.op.tags or use.op.is_view or use.name in ("_to_copy", "any", "all")
+    )
+    numbers = [tensor for tensor in tags if tensor.dtype != torch.bool]
+    return acts_alone and len(numbers) <= 1 and all(map(agrees, tags.values()))
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, int | float) and value == 0
+
+
+def _storages(tensors: list[Any]) -> list[Any]:
+    plain = (t for t in tensors if t.layout == torch.strided and not t.is_nested)
+    return [_torch.untransformed(tensor).untyped_storage() for tensor in plain]
 
 
 class _Calls(NormaliserCapture):
@@ -209,10 +281,13 @@ class _Calls(NormaliserCapture):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _EXPORTS and isinstance(self._trace.tag_of(args[0]), Rows | Total):
-            self._trace.note_export()
-        elif func is Tensor.register_hook and self._trace.tag_of(args[0]) is not None:
-            self._trace.obstacles.append(f"the gradient hook {where()} would see each micro-batch on its own")
+        trace = self._trace
+        if func in _EXPORTS and (tag := trace.tag_of(args[0])) is not None:
+            trace.note_export(tag)
+        elif func in _GRADIENT_HOOKS:
+            trace.obstacles.append(f"the gradient hook {where()} would see each micro-batch on its own")
+        elif func in SIZES and isinstance(rows := trace.tagged_rows(args[0]), Rows):
+            trace.reads_ragged_size |= rows.ragged and args[1:] in ((), (rows.axis,))
         if func in _RECURRENT:
             return self._recurrent(func, args, kwargs or {})
         if func in LABEL_LOSSES:
@@ -233,7 +308,7 @@ class _Calls(NormaliserCapture):
             and trace.tag_of(named["weight"]) is None
         ):
             assert isinstance(scores, Rows) and isinstance(target, Rows)
-            if scores.axis == target.axis == 0:
+            if scores.axis == target.axis == 0 and not target.positions:
                 trace.set_tag(result, counted_at(self.latest, scores.doubt or target.doubt))
         return result
 

@@ -1,30 +1,38 @@
 """Find each input's batch axis and the weights of the micro-batches, or why the batch must stay whole."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import combinations, count, islice, product
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from leanstep.analysis.dry_run import DryRuns
+from leanstep.analysis.axes import axes_of_parts, guess_axes, lists_in
+from leanstep.analysis.branches import Altered, with_branches
+from leanstep.analysis.dry_run import DryRun, DryRuns
 from leanstep.analysis.profile import ForwardProfile
+from leanstep.analysis.readings import Readings
 from leanstep.analysis.row_trace import RowTrace
+from leanstep.analysis.state import StateChanges, StateWatch, changes_each_pass
 from leanstep.analysis.tags import Mixed, Rows, Tag, Total
 from leanstep.core import trees
 from leanstep.core.errors import TraceTooLongError, UsageError
 from leanstep.core.faults import tolerate
+from leanstep.core.frames import Line, where
 from leanstep.core.reasons import Code
 from leanstep.runtime.normalisers import SUMS, Count, NormaliserCapture, Site
 from leanstep.runtime.splitting import Axes, Divisor, Split
 from leanstep.runtime.workload import Workload
 
+__all__ = ["Unsplittable", "find_split", "guess_axes"]
+
+_Parts = dict[trees.Path, tuple[Any, Tag | None]]
 _MOST_GUESSES = 10
 _FEWEST_ROWS = 13
+_NO_ROWS = 2**61 - 1  # a prime that divides no size
 
 
 @dataclass(frozen=True)
@@ -38,16 +46,10 @@ def find_split(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) ->
     found = (_with_splitter if workload.split_batch else _by_axes)(workload, dry_run, profile)
     if isinstance(found, Unsplittable):
         return found
-    changed = sorted({*profile.buffers_changed, *profile.accumulating})
-    if changed:
-        return Unsplittable(
-            f"{changed[0]} changes in each forward pass, so micro-batches would change it several times",
-            found,
-        )
-    if profile.hooked:
-        return Unsplittable(
-            "a parameter has a gradient hook, which would see each micro-batch on its own", found
-        )
+    if profile.buffers_changed:
+        return Unsplittable(changes_each_pass(min(profile.buffers_changed)), found)
+    if profile.has_backward_hooks:
+        return Unsplittable("a gradient hook would see each micro-batch on its own", found)
     if profile.has_own_backward:
         return Unsplittable(
             "loss_fn runs a backward pass of its own, which micro-batches cannot weight", found
@@ -68,23 +70,9 @@ def _by_axes(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> S
             )
     failures = []
     for axes in islice(guess_axes(workload.batch), _MOST_GUESSES):
-        found = _trace(workload, dry_run, Split(axes), _prime_from(_FEWEST_ROWS, profile))
-        size = Split(axes).rows(workload.batch)
-        if isinstance(found, Split) and size > _FEWEST_ROWS and profile.simulated:
-            # Some code treats a large batch differently: it takes the first 256 rows, or works in chunks.
-            large = _trace(workload, dry_run, Split(axes), _prime_from(size, profile))
-            if isinstance(large, Split):
-                same = (large.divisors, large.has_constant) == (found.divisors, found.has_constant)
-                found = replace(
-                    found, doubt=found.doubt or large.doubt, branches=found.branches | large.branches
-                )
-                found = (
-                    found if same else Unsplittable("the loss has other terms at other batch sizes", found)
-                )
-            elif large.guess is not None:
-                found = large
+        found, state = _along(axes, workload, dry_run, profile)
         if isinstance(found, Split):
-            return found
+            return _with_state(found, state)
         failures.append(found)
         if found.code is Code.BATCH_NORM:
             break
@@ -98,111 +86,151 @@ def _by_axes(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> S
     return next((failure for failure in failures if failure.guess), failures[0])
 
 
+def _along(
+    axes: Axes, workload: Workload, dry_run: DryRuns, profile: ForwardProfile
+) -> tuple[Split | Unsplittable, StateChanges]:
+    tracer = _Tracer(workload, dry_run, Split(axes), _prime_from(_FEWEST_ROWS, profile))
+    small, size = tracer.prove(watches_state=True), Split(axes).rows(workload.batch)
+    if isinstance(small.found, Unsplittable) or size <= _FEWEST_ROWS or not profile.simulated:
+        return small.found, small.state
+    # Some code treats a large batch differently: it takes the first 256 rows, or works in chunks.
+    rows = _prime_from(max(size, tracer.rows + 1), profile)
+    large = replace(tracer, split=replace(small.found, doubt=""), rows=rows).prove()
+    if isinstance(large.found, Unsplittable):
+        return small.found if large.found.guess is None else large.found, small.state
+    found = replace(large.found, doubt=small.found.doubt or large.found.doubt, outputs=small.found.outputs)
+    if (found.divisors, found.has_constant) != (small.found.divisors, small.found.has_constant):
+        return Unsplittable("the loss has other terms at other batch sizes", small.found), small.state
+    theirs = large.readings.numbers()
+    for line, numbers in small.readings.numbers().items():
+        if theirs.get(line, numbers) != numbers and not (found.branches or found.doubt):
+            return Unsplittable(
+                f"a number {where(line)} depends on the size of the batch", found
+            ), small.state
+    return found, small.state
+
+
+def _with_state(split: Split, state: StateChanges) -> Split | Unsplittable:
+    if state.obstacle:
+        return Unsplittable(state.obstacle, split)
+    return replace(split, rebinds=state.rebinds, logs=state.logs)
+
+
 def _prime_from(start: int, profile: ForwardProfile) -> int:
     """One that divides no size in the step."""
     primes = (n for n in count(start) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     return next(prime for prime in primes if all(size % prime for size in profile.dimensions if size))
 
 
-def guess_axes(batch: Any, *, single_row: bool = False) -> Iterator[Axes]:
-    """Ways to read the batch, likeliest first."""
-    leaves = trees.leaves(batch)
-    tensors = {
-        p: t for p, t in leaves.items() if isinstance(t, Tensor) and t.dim() and t.layout == torch.strided
-    }
-    if tensors and all(len(tensor) == 1 for tensor in tensors.values()):
-        if single_row:
-            yield dict.fromkeys(tensors, 0)
-        return
-    shared = Counter(size for tensor in tensors.values() for size in dict.fromkeys(tensor.shape[:2]))
-    shared.update(len(items) for items in _lists(batch).values() if not tensors)
-    later: list[Axes] = []
-    for rows in [size for size, _ in shared.most_common(3) if size > 1]:
-        lists = {path: 0 for path, items in _lists(batch).items() if len(items) == rows}
-        choices = {
-            path: [axis for axis, size in enumerate(tensor.shape[:3]) if size == rows]
-            for path, tensor in tensors.items()
-            if rows in tensor.shape[:3] and not any(path[: len(outer)] == outer for outer in lists)
-        }
-        first, second = ({p: axes[min(i, len(axes) - 1)] for p, axes in choices.items()} for i in (0, 1))
-        likely = [first | lists] + ([second | lists] if second != first else [])
-        yield from likely
-        # An input may have as many rows as the batch by coincidence.
-        for left_out in (*combinations(likely[0], 1), *combinations(likely[0], 2)):
-            later.append({path: axis for path, axis in likely[0].items() if path not in left_out})
-        mixed = (dict(zip(choices, axes, strict=True)) | lists for axes in product(*choices.values()))
-        later += [axes for axes in islice(mixed, 8) if axes not in likely]
-    yield from filter(None, later)
+@dataclass(frozen=True)
+class _Traced:
+    found: Split | Unsplittable
+    readings: Readings
+    state: StateChanges = field(default_factory=StateChanges)
 
 
-def _lists(node: Any, path: trees.Path = ()) -> dict[trees.Path, Any]:
-    """Lists that may hold one item per row. A batch that is itself a list of tensors holds fields."""
-    parts = trees.children(node)
-    if parts is None:
-        return {}
-    alike = len({type(part) for part in parts.values()}) == 1
-    if type(node) in (list, tuple) and alike and (path or not isinstance(node[0], Tensor)):
-        return {path: node}
-    return {p: items for key, part in parts.items() for p, items in _lists(part, (*path, key)).items()}
+@dataclass(frozen=True)
+class _Tracer:
+    """Traces one reading of the batch, at one number of rows."""
+
+    workload: Workload
+    dry_run: DryRuns
+    split: Split
+    rows: int
+
+    def prove(self, *, watches_state: bool = False) -> _Traced:
+        """Trace it, and then again for each value that Python reads."""
+        traced = self._trace(watches_state=watches_state)
+        if isinstance(traced.found, Unsplittable):
+            return traced
+        found = with_branches(traced.found, traced.readings, self._altered)
+        if isinstance(found, str):
+            return replace(traced, found=Unsplittable(found, traced.found))
+        return replace(traced, found=found)
+
+    def _altered(self, lines: Collection[tuple[Line, int]]) -> Altered:
+        traced = self._trace(lines)
+        if isinstance(traced.found, Split):
+            return Altered(traced.readings, split=traced.found)
+        return Altered(traced.readings, raised=traced.found.guess is None)
+
+    def _trace(self, altered: Collection[tuple[Line, int]] = (), *, watches_state: bool = False) -> _Traced:
+        split, rows = self.split, self.rows
+        has_lists = not lists_in(self.workload.batch).keys().isdisjoint(split.axes)
+        trace, state = RowTrace(rows, altered, has_lists=has_lists), StateChanges()
+        try:
+            with self.dry_run(self.workload.batch) as run:
+                watch = StateWatch(run.workload.reach) if watches_state else None
+                tag, parts = self._pass(run, trace)
+
+                def again() -> RowTrace:
+                    self._pass(run, second := RowTrace(rows, has_lists=has_lists))
+                    return second
+
+                if watch is not None and isinstance(tag, Total):
+                    state = watch.judge(trace, again)
+        except TraceTooLongError:
+            raise
+        except Exception as error:
+            tolerate(error, "Tracing another number of rows")
+            detail = str(error).strip().partition("\n")[0][:120]
+            reason = f"the loss fails on another number of rows ({type(error).__name__}: {detail})"
+            return _Traced(Unsplittable(reason), trace.readings)
+        return _Traced(self._judge(trace, tag, parts), trace.readings, state)
+
+    def _pass(self, run: DryRun, trace: RowTrace) -> tuple[Tag | None, _Parts]:
+        """Return the tag of the loss, and each output with its own."""
+        axes, rows, size = self.split.axes, self.rows, self.split.rows(run.batch)
+        batch = self.split.take(run.batch, [row % size for row in range(rows)])
+        for path, leaf in trees.leaves(batch).items():
+            if isinstance(leaf, Tensor) and path not in axes and any(path[: len(p)] == p for p in axes):
+                trace.set_tag(
+                    leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False)
+                )
+        with torch.enable_grad(), trace:
+            loss, outputs = run.passes.forward(batch, trace.sites)
+        found = trees.leaves(
+            outputs, stop=lambda _, node: isinstance(node, list | tuple) and len(node) == rows
+        )
+        return trace.verdict(loss), {path: (leaf, trace.tag_of(leaf)) for path, leaf in found.items()}
+
+    def _judge(self, trace: RowTrace, tag: Tag | None, parts: _Parts) -> Split | Unsplittable:
+        rules, unjoinable = _joining_rules(parts, trace.readings, self.rows)
+        split = replace(
+            self.split, draws_random=trace.draws_random, outputs=rules, fewest_rows=1 + trace.needs_two_rows
+        )
+        if isinstance(tag, Mixed):
+            return Unsplittable(tag.reason, split, tag.code if tag.certain else Code.NOT_UNDERSTOOD)
+        if not isinstance(tag, Total) or not tag.divisors:
+            return Unsplittable("the loss is no sum or mean over rows", split, Code.NOT_UNDERSTOOD)
+        for path, items in lists_in(self.workload.batch).items() if trace.divides_by_size else ():
+            if path in split.axes and isinstance(items[0], int | float):
+                reason = f"the loss may divide by a sum of {trees.describe(path)}, taken in Python"
+                return Unsplittable(reason, split, Code.NOT_UNDERSTOOD)
+        if "nothing" in tag.divisors and (len(tag.divisors) > 1 or tag.constant):
+            reason = "the loss adds a sum over rows to a term of another kind, so no one weight suits both"
+            return Unsplittable(reason, split)
+        divisors = tuple(sorted(tag.divisors, key=repr))
+        split = replace(split, divisors=divisors, has_constant=tag.constant, doubt=tag.doubt)
+        return Unsplittable(unjoinable, split) if unjoinable else split
 
 
-def _trace(workload: Workload, dry_run: DryRuns, split: Split, rows: int) -> Split | Unsplittable:
-    size = split.rows(workload.batch)
-    trace = RowTrace(rows)
-    try:
-        with dry_run(workload.batch) as run:
-            batch = split.take(run.batch, [row % size for row in range(rows)])
-            for path, leaf in trees.leaves(batch).items():
-                if (
-                    isinstance(leaf, Tensor)
-                    and path not in split.axes
-                    and any(path[: len(p)] == p for p in split.axes)
-                ):
-                    trace.set_tag(
-                        leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False)
-                    )
-            with torch.enable_grad(), trace:
-                loss, outputs = run.passes.forward(batch, trace.sites)
-            tag = trace.verdict(loss)
-            found = trees.leaves(
-                outputs, stop=lambda _, node: isinstance(node, list | tuple) and len(node) == rows
-            )
-            parts = {path: (leaf, trace.tag_of(leaf)) for path, leaf in found.items()}
-    except TraceTooLongError:
-        raise
-    except Exception as error:
-        tolerate(error, "Tracing another number of rows")
-        detail = str(error).strip().partition("\n")[0][:120]
-        return Unsplittable(f"the loss fails on another number of rows ({type(error).__name__}: {detail})")
-    split = replace(split, draws_random=trace.draws_random, branches=frozenset(trace.branches))
+def _joining_rules(
+    parts: _Parts, readings: Readings, rows: int
+) -> tuple[dict[trees.Path, int | Divisor], str]:
+    """How to join each output, and why one cannot be joined."""
     rules: dict[trees.Path, int | Divisor] = {}
     unjoinable = ""
-    for path, (leaf, leaf_tag) in parts.items():
+    for path, (leaf, tag) in parts.items():
         if isinstance(leaf, int | float) and not isinstance(leaf, bool):
-            leaf_tag = trace.read.get(leaf) or _number_tag(leaf, rows, bool(trace.read))
+            tag = readings.tags.get(leaf) or _number_tag(leaf, rows, bool(readings.tags))
         elif isinstance(leaf, numpy.ndarray | numpy.generic):
-            leaf_tag = Mixed("computed by NumPy")
-        if (rule := _joining_rule(leaf, leaf_tag, rows)) is not None:
+            tag = Mixed("computed by NumPy")
+        if (rule := _joining_rule(leaf, tag, rows)) is not None:
             rules[path] = rule
-        elif leaf_tag is not None:
-            unjoinable = f"{trees.describe(path, 'outputs')} cannot be put together from pieces"
-    split = replace(split, outputs=rules)
-    if isinstance(tag, Mixed):
-        return Unsplittable(tag.reason, split, tag.code)
-    if not isinstance(tag, Total) or not tag.divisors:
-        return Unsplittable("the loss is no sum or mean over rows", split)
-    for path, items in _lists(workload.batch).items() if trace.divides_by_size else ():
-        if path in split.axes and isinstance(items[0], int | float):
-            return Unsplittable(
-                f"the loss may divide by a sum of {trees.describe(path)}, taken in Python", split
-            )
-    if "nothing" in tag.divisors and (len(tag.divisors) > 1 or tag.constant):
-        return Unsplittable(
-            "the loss adds a sum over rows to a term of another kind, so no one weight suits a piece", split
-        )
-    divisors = tuple(sorted(tag.divisors, key=repr))
-    split = replace(split, divisors=divisors, has_constant=tag.constant, doubt=tag.doubt)
-    return Unsplittable(unjoinable, split) if unjoinable else split
+        elif tag is not None:
+            unjoinable = f"{trees.describe(path, 'outputs')} cannot be put together from micro-batches"
+    return rules, unjoinable
 
 
 def _number_tag(number: float, rows: int, any_read: bool) -> Tag | None:
@@ -241,17 +269,23 @@ class _Reductions(NormaliserCapture):
 
 
 def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
-    """There is no axis to follow, so the weights are a guess from the loss, which the probe must confirm."""
+    """There is no axis to follow, so the weights are a guess, which the probe must confirm."""
     split = Split(
         {}, splitter=workload.split_batch, doubt="the batch is split by your split_batch", draws_random=True
     )
-    micro_batches = split.parts(workload.batch, 2)
+    micro_batches, objection = split.parts(workload.batch, 2), ""
     if len(micro_batches) < 2:
         return Unsplittable("split_batch gave one micro-batch when asked for two")
+    if axes := axes_of_parts(workload.batch, micro_batches):
+        traced, _ = _along(axes, workload, dry_run, profile)
+        if isinstance(traced, Unsplittable) and traced.guess and traced.code is not Code.NOT_UNDERSTOOD:
+            objection = traced.reason
     reductions = _Reductions()
     try:
         with dry_run(micro_batches[0]) as run, torch.enable_grad(), profile.sparing():
-            _, outputs = run.passes.forward(run.batch, reductions)
+            watch = StateWatch(run.workload.reach)
+            first, outputs = _tainted(run, reductions)
+            state = watch.judge(first, lambda: _tainted(run, _Reductions())[0])
     except UsageError:
         raise
     except Exception as error:
@@ -265,4 +299,14 @@ def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile
         for path, leaf in trees.leaves(outputs).items()
         if isinstance(leaf, Tensor)
     }
-    return replace(split, divisors=divisors, outputs=rules)
+    split = replace(split, divisors=divisors, outputs=rules)
+    return Unsplittable(objection, split) if objection else _with_state(split, state)
+
+
+def _tainted(run: DryRun, reductions: _Reductions) -> tuple[RowTrace, Any]:
+    """Run a pass in which all that comes from the batch has a tag. Returns its trace and its outputs."""
+    trace = RowTrace(_NO_ROWS)
+    for tensor in trees.tensors_in(run.batch):
+        trace.set_tag(tensor, Mixed("comes from the batch"))
+    with trace:
+        return trace, run.passes.forward(run.batch, reductions)[1]

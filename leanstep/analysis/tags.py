@@ -37,6 +37,7 @@ class Mixed:
     reason: str
     certain: bool = True  # False: one row was picked out, and may yet be put back in its place
     code: Code = Code.OTHER
+    agrees: bool = False  # where it is the same for every micro-batch, it is that for the whole batch
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,8 +65,17 @@ class TotalRules:
         return None
 
     def tag(self, value: Any) -> Total | None:
-        tag = self.numbers.get(value) if isinstance(value, int | float) else self._tag_of(value)
+        tag = self.returned(value) if isinstance(value, int | float) else self._tag_of(value)
         return tag if isinstance(tag, Total) else None
+
+    def returned(self, number: float) -> Total | None:
+        """The count that this number is, back from Python with at most an offset."""
+        for marked, total in self.numbers.items():
+            if number == marked:
+                return total
+            if 0 < number - marked <= 1 and total.count and not (total.scaled or total.count.offset):
+                return replace(total, count=replace(total.count, offset=float(f"{number - marked:.4g}")))
+        return None
 
     def _shifted(self, total: Total | None, other: Any, name: str) -> Tag:
         assert total is not None
@@ -75,7 +84,11 @@ class TotalRules:
             return total
         if number is None or name != "add" or count is None or (total.scaled and abs(number) > _TINY):
             return replace(total, count=None, constant=True)
-        return replace(total, count=count if total.scaled else replace(count, offset=number), constant=True)
+        return replace(
+            total,
+            count=count if total.scaled else replace(count, offset=count.offset + number),
+            constant=True,
+        )
 
     def _scaled(self, total: Total | None, factor: Any, *, dividing: bool) -> Tag:
         assert total is not None

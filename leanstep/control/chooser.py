@@ -107,6 +107,11 @@ class Chooser:
             decision = _judge_given(planner, lessons.given, limits, first)
             if decision is not None and (decision.fits or first):
                 return replace(decision, is_given=True)
+        for name in lessons.placed.strategies:
+            if planner.options.train and isinstance(
+                planner.offer(name), Declined
+            ):  # the optimizer has changed
+                lessons.placed = lessons.placed.using(name, None)
         if lessons.tightened is None or lessons.tightened >= limits.room:
             return planner.decide(limits, lessons.excluded, lessons.placed)
         # The tighter budget is only a guess, so it is no reason to lower the precision, or to give up.

@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from leanstep import _torch
 from leanstep.analysis.ranks import rank_caveats
 from leanstep.backends.backend import HOST, Backend, bytes_on
 from leanstep.control.chooser import Chooser
-from leanstep.control.job import Job
+from leanstep.control.job import Job, SingleProcess
 from leanstep.control.lessons import Lessons
 from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape, grown
 from leanstep.control.record import Record, refusal
@@ -29,12 +30,15 @@ from leanstep.reporting.explain import summary
 from leanstep.reporting.platform import weight_findings
 from leanstep.reporting.report import DoesNotFitError
 from leanstep.runtime.attempt import Attempts
+from leanstep.runtime.code_path import KnownPaths
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.placement import move_model, move_state
 from leanstep.runtime.scaling import LossScaler
 from leanstep.runtime.schedule import MicroBatches
+from leanstep.runtime.splitting import Split
 from leanstep.runtime.step import StepResult
 from leanstep.runtime.workload import Workload
+from leanstep.runtime.zero_grad import call_own_zero_grad
 from leanstep.strategies.build import build_step
 from leanstep.strategies.registry import claimant, precision_of
 from leanstep.tracing.context import outline
@@ -63,9 +67,9 @@ class Controller:
         self._plans = PlanCache()
         self._arranged: Hooks | None = None
         self._home: torch.device | None = None
-        self._modes = _Modes(workload)
+        self._modes = _Modes(workload, alone=isinstance(job, SingleProcess))
         self._contexts: set[Any] = set()
-        self._traced_calls: set[Any] = set()
+        self._known_paths: list[tuple[Split, KnownPaths]] = []
         self._said: set[str] = set()
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
@@ -74,6 +78,7 @@ class Controller:
         failed: Counter[Plan] = Counter()
         with job.around_batch(batch), self.backend.capped(None if limits.is_all_free else limits.budget):
             shape = Shape.of(batch, self._context(train)).across(job)
+            carried = call_own_zero_grad(self.workload.optimizer) if train else None
             while True:
                 found = self._cached(shape) or self._plan(batch, shape, train, headroom=failure is None)
                 if isinstance(found, Failure):
@@ -81,7 +86,9 @@ class Controller:
                     continue
                 if failure is not None:
                     self._before_retry(found, _in_words(failure), failed)
-                result = self._attempt(found, batch, train)
+                progress = found.attempts.step.hooks.progress
+                progress.carried = carried if isinstance(job, SingleProcess) else None
+                result, progress.carried = self._attempt(found, batch, train), None
                 if isinstance(result, StepResult):
                     return result
                 failure = result
@@ -119,6 +126,9 @@ class Controller:
         """What a plan depends on besides the batch."""
         context = train, *self._modes.now()
         if context not in self._contexts:
+            if any(other[1] != context[1] for other in self._contexts):  # their plans hold the old weights
+                self._contexts.clear()
+                self.forget_plans()
             self._contexts.add(context)
             self.lessons.distrust()
         return context
@@ -210,10 +220,11 @@ class Controller:
     def _attempts(self, planner: Planner, decision: Decision) -> Attempts:
         analysis = planner.predictor.analysis
         step = build_step(self.workload, decision.plan, analysis, self.backend)
-        if isinstance(step.schedule, MicroBatches):
-            step.schedule.traced_calls = (
-                self._traced_calls
-            )  # or two paths that alternate would undo each other
+        if isinstance(step.schedule, MicroBatches) and (guard := step.schedule.guard) is not None:
+            # Shared by all plans with the same split, or two paths that alternate would undo each other.
+            if not any(split == guard.split for split, _ in self._known_paths):
+                self._known_paths.append((guard.split, guard.known))
+            guard.known = next(known for split, known in self._known_paths if split == guard.split)
         if step.hooks.scaler is not None:
             step.hooks.scaler = self.scaler
         self._job.connect(step.hooks)
@@ -266,7 +277,7 @@ class Controller:
     def _recover(self, cached: CachedPlan, failure: Failure, batch: Any) -> None:
         self.forget_plans()
         if failure.strategy:
-            self.lessons.broke_assumption(failure, just_traced=not cached.runs)
+            self.lessons.broke_assumption(failure, runs=cached.runs)
         else:
             self._empty_cache()
             self.lessons.ran_out(cached.record.decision.need, self.chooser.limits_now(batch).room)
@@ -279,24 +290,31 @@ class Controller:
 class _Modes:
     """The model's structure, its modules' modes and which weights are trained, read on each step."""
 
-    def __init__(self, workload: Workload) -> None:
-        self._workload = workload
+    def __init__(self, workload: Workload, *, alone: bool) -> None:
+        self._workload, self._alone = workload, alone  # among ranks, sharding replaces the weights
+        self._tables: list[dict[str, Any]] = []
         self._structure: Any = None
         self._parameters: list[torch.Tensor] = []
         self._modules: list[torch.nn.Module] = []
         self._parents: list[torch.nn.Module] = []
 
     def now(self) -> tuple[Any, bytes, bytes]:
-        optimized = sum(len(group["params"]) for group in self._workload.optimizer.param_groups)
-        if (optimized, self._children()) != self._structure:
+        if (self._weights(), self._children()) != self._structure:
             self._parameters, self._modules = (
                 self._workload.parameters(),
                 list(self._workload.model.modules()),
             )
             self._parents = [module for module in self._modules if _torch.own_children(module)]
-            self._structure = optimized, self._children()
+            self._tables = [table for module in self._modules if (table := _torch.own_parameters(module))]
+            self._structure = self._weights(), self._children()
         modes = bytes([module.training for module in self._modules])
         return self._structure, modes, bytes([parameter.requires_grad for parameter in self._parameters])
+
+    def _weights(self) -> int:
+        optimized = [group["params"] for group in self._workload.optimizer.param_groups]
+        if not self._alone:
+            return sum(map(len, optimized))
+        return hash(tuple(map(id, chain(*optimized, *map(methodcaller("values"), self._tables)))))
 
     def _children(self) -> int:
         return hash(tuple(chain.from_iterable(map(_torch.own_children, self._parents))))

@@ -8,9 +8,10 @@ from leanstep.core.errors import UsageError
 from leanstep.core.faults import Failure
 from leanstep.core.plans import Plan
 from leanstep.core.resources import Resource
-from leanstep.strategies.registry import claimant, claims, only
+from leanstep.strategies.registry import claimant, claims, only, without
 
 _MOST_BLOCK_FAULTS, _MOST_VIOLATIONS = 3, 8
+_SETTLED_RUNS = 50  # after so many good steps, planning again costs little
 _TIGHTER = 0.85  # of what a plan that ran out of memory was predicted to need
 
 
@@ -34,7 +35,8 @@ class Lessons:
     def adopt(self, plan: Plan) -> bool:
         """Keep the plan's placement from now on. Returns whether that is a change."""
         before = self.placed
-        self.placed = Plan({**before.strategies, **only(plan, lambda kind: kind.places_state).strategies})
+        kept = without(before, Resource.RANKS) if claims(plan, Resource.RANKS) else before
+        self.placed = Plan({**kept.strategies, **only(plan, lambda kind: kind.places_state).strategies})
         return self.placed != before
 
     def is_verified(self, plan: Plan, train: bool) -> bool:
@@ -63,11 +65,11 @@ class Lessons:
         else:
             self.exclude(name, failure.reason)
 
-    def broke_assumption(self, failure: Failure, *, just_traced: bool) -> None:
+    def broke_assumption(self, failure: Failure, *, runs: int) -> None:
         """A fresh trace of the batch may see what has changed. If it has just had one, the strategy goes."""
         name = claimant(failure.strategy)
-        self._violations[name] += 1
-        if just_traced or self._violations[name] > _MOST_VIOLATIONS:
+        self._violations[name] = 1 if runs > _SETTLED_RUNS else self._violations[name] + 1
+        if not runs or self._violations[name] > _MOST_VIOLATIONS:
             self.exclude(name, f"It would not be exact: {failure.reason}.")
         self.distrust()
 

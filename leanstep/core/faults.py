@@ -5,13 +5,14 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import TracebackType
+from itertools import takewhile
+from types import CodeType, TracebackType
 from typing import TypeVar
 
 import torch
 
 from leanstep.core.errors import LeanstepError
-from leanstep.core.frames import OWN_PACKAGE, frame_package
+from leanstep.core.frames import OWN_PACKAGE, Author, author_of, frame_package
 from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 
@@ -90,6 +91,21 @@ def is_internal(error: BaseException) -> bool:
         "CALL_FUNCTION_EX",
         "RAISE_VARARGS",
     )
+
+
+def raising_code(error: BaseException) -> list[CodeType]:
+    """The user's function that an error came from, then those of the user's that led to it.
+
+    Memory can run out anywhere, so that counts only if it came from a `raise` statement.
+    """
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    if entries and is_out_of_memory(error) and _opcode(entries[-1]) != "RAISE_VARARGS":
+        return []
+    users = takewhile(lambda entry: author_of(entry.tb_frame) is Author.USER, reversed(entries))
+    return [entry.tb_frame.f_code for entry in users]
 
 
 def _opcode(entry: TracebackType) -> str:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Line = tuple[CodeType | None, int]
 OWN_PACKAGE = __name__.partition(".")[0]
+_user_calls = 0
 
 
 @cache
@@ -31,7 +32,7 @@ class Author(Enum):
 
 
 @cache
-def _author(module: str | None, filename: str) -> Author:
+def author(module: str | None, filename: str) -> Author:
     if package_of(module) in ("torch", OWN_PACKAGE) or filename.startswith("<frozen"):
         return Author.PLUMBING
     path = PurePath(os.path.realpath(filename))
@@ -45,12 +46,19 @@ def _author(module: str | None, filename: str) -> Author:
 
 
 def author_of(frame: FrameType) -> Author:
-    return _author(frame.f_globals.get("__name__"), frame.f_code.co_filename)
+    return author(frame.f_globals.get("__name__"), frame.f_code.co_filename)
 
 
 def call_user(function: Callable[..., T], *arguments: Any) -> T:
     """Call the user's function. `caller_line` looks no further out than this."""
+    global _user_calls
+    _user_calls += 1
     return function(*arguments)
+
+
+def user_calls() -> int:
+    """How often `call_user` has been called, which tells one pass from the next."""
+    return _user_calls
 
 
 def caller_line() -> Line:

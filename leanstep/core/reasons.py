@@ -9,6 +9,7 @@ class Code(Enum):
     FORWARD_HOOK = auto()  # a module has one, which recomputation would fire twice
     BATCH_NORM = auto()  # statistics are taken over the whole batch
     SHARED_DRAW = auto()  # one random value serves the whole batch
+    NOT_UNDERSTOOD = auto()  # nothing shows that rows meet, and nothing shows that they do not
     SPLIT_DIFFERS = auto()  # on real data, micro-batches gave other gradients than the whole batch
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DistributedSampler, RandomSampler
 from leanstep.core import trees
 from leanstep.core.errors import UsageError
 from leanstep.distributed.process_group import ProcessGroup
-from leanstep.runtime.attributes import RandomState, global_generators
+from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.splitting import Split
 
 logger = logging.getLogger("leanstep")

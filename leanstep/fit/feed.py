@@ -15,7 +15,7 @@ from leanstep._torch import version
 from leanstep.core.errors import UsageError
 from leanstep.core.trees import tensors_in
 from leanstep.fit import randomness
-from leanstep.runtime.attributes import RandomState, find_generators
+from leanstep.runtime.generators import RandomState, find_generators
 
 END: Any = object()
 # A loader shares the global generators with dropout, so their state is kept for the reads that drew from
@@ -36,6 +36,7 @@ class Feed:
         self._own = find_generators({"loader": loader})
         self._iterator: Iterator[Any] | None = None
         self._count = 0  # batches handed out in this epoch
+        self._ended = False  # the latest read found the epoch's end
         self._loaded: dict[str, Any] | None = None
         self._own_at_start = randomness.capture(self._own)
         self._draws: dict[int, dict[str, Any]] = {}
@@ -61,15 +62,19 @@ class Feed:
     def next(self, epoch: int, batch: int) -> Any:
         """The batch with that number, or END."""
         if self._loaded is not None:
-            self._catch_up(self._loaded, epoch, batch)
-            self._loaded, self._count = None, batch
+            self._ended = bool(batch and self._loaded.get("ended"))
+            self._catch_up(self._loaded, epoch, 0 if self._ended else batch)
+            self._loaded, self._count = None, 0 if self._ended else batch
+            if self._ended:
+                return END
         before = RandomState(self._globals.values())
         try:
             item = self._read(epoch)
         except BaseException:
             before.restore()
             raise
-        if item is END:
+        self._ended = item is END
+        if self._ended:
             self._iterator, self._count, self._draws, self._last = None, 0, {}, []
             self._own_at_start = randomness.capture(self._own)
             return END
@@ -144,7 +149,7 @@ class Feed:
         """Let go of the workers and the latest batch. Returns the state."""
         if self._count != trained:  # the step on the latest batch failed
             self._last = []
-        state = self.state_dict()
+        state = self.state_dict() | ({"ended": True} if self._ended and trained else {})
         self._iterator, self._last = None, []
         return state
 

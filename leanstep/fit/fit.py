@@ -19,9 +19,11 @@ from leanstep.fit.feed import END, Feed
 from leanstep.fit.position import Position
 from leanstep.fit.progress import Display
 from leanstep.fit.signals import HeldSignal, holding_signals
+from leanstep.runtime.generators import RandomState, find_generators, global_generators
 
 __all__ = ["FitResult", "Position", "fit"]
 
+_Chore = tuple[Any, ...]  # a method of `_Run`, then its arguments. It may return chores to do next
 _MOST_UNREAD_LOSSES = 128  # each holds a block of device memory
 
 
@@ -111,10 +113,10 @@ class _Run:
     def __post_init__(self) -> None:
         self.position: Position = self.trainer.position
         self.result = FitResult()
+        self._named: dict[str, Callback] = {}
 
     def begin(self) -> bool:
-        position, seen = self.position, Counter[str]()
-        parts: dict[str, Any] = {}
+        position, seen, parts = self.position, Counter[str](), self._named
         for callback in self.callbacks:
             kind = type(callback).__name__
             seen[kind] += 1
@@ -126,7 +128,7 @@ class _Run:
         if "loader" in position.parts and position.iterator is not self.feed.loader:
             self.feed.load_state_dict(position.parts["loader"])
         position.iterator = self.feed.loader if self.feed.one_shot else None
-        position.live_parts = parts | {"loader": self.feed}
+        position.live_parts = {**parts, "loader": self.feed}
         self.result.losses = position.losses
         return True
 
@@ -136,6 +138,7 @@ class _Run:
         if position.step > position.first_step:
             self.display.say(f"Going on from step {position.step - position.first_step}.")
         try:
+            self._do_chores()
             while not (self._reached_goal() or position.finished or interrupted):
                 save_is_due = self._advance(held)
                 if self.trainer.any_rank(position.finished or held.number is not None):
@@ -184,20 +187,13 @@ class _Run:
         position.advance(result.loss)
         if len(position.unread_losses) >= _MOST_UNREAD_LOSSES:
             position.read_losses()
-        self._call("on_step", batch, result)
-        self.display.step()
+        chores = [*self._calls("on_step", batch, result), (_Run._show_step,)]
         if self.validate_every and position.step % self.validate_every == 0:
-            self.display.say(
-                f"step {position.step - position.first_step}  validation loss {self._validate():.4g}"
-            )
+            chores.append((_Run._validate, None))
+        self._do_chores(chores)
 
-    def _validate(self) -> float:
-        def on_batch(batch: Any, result: Any) -> None:
-            self._call("on_validation_batch", batch, result.outputs)
-
-        loss = float(self.trainer.evaluate(self.validation, on_batch))
-        self._call("on_validation", loss)
-        return loss
+    def _show_step(self) -> None:
+        self.display.step()
 
     def _end_epoch(self) -> None:
         position = self.position
@@ -205,12 +201,47 @@ class _Run:
             raise UsageError(self._why_empty())
         position.read_losses()
         metrics: dict[str, Any] = {"loss": position.loss_sum / position.batch}
-        if self.validation is not None and self.validate_every is None:
-            metrics["validation_loss"] = self._validate()
-        position.next_epoch()
-        self._call("on_epoch", metrics)
+        validates = self.validation is not None and self.validate_every is None
+        self._do_chores([*([(_Run._validate, metrics)] if validates else []), (_Run._close_epoch, metrics)])
+
+    def _do_chores(self, more: Iterable[_Chore] = ()) -> None:
+        """If one raises, the next call to `fit` goes on with the rest, and so does each of them once."""
+        chores = self.position.chores
+        chores.extend(more)
+        while chores:
+            action, *arguments = chores.popleft()
+            chores.extendleft(reversed(action(self, *arguments) or ()))
+
+    def _validate(self, metrics: dict[str, Any] | None) -> list[_Chore]:
+        def on_batch(batch: Any, result: Any) -> None:
+            for name in self._named:
+                self._call(name, "on_validation_batch", batch, result.outputs)
+
+        if self.validation is None:
+            return []
+        own = find_generators({"validation": self.validation})
+        random = RandomState([*global_generators(self.trainer.device), *own.values()])
+        try:
+            loss = float(self.trainer.evaluate(self.validation, on_batch))
+        except BaseException:
+            random.restore()
+            self.position.chores.appendleft((_Run._validate, metrics))
+            raise
+        if metrics is None:
+            self.display.say(
+                f"step {self.position.step - self.position.first_step}  validation loss {loss:.4g}"
+            )
+        else:
+            metrics["validation_loss"] = loss
+        return self._calls("on_validation", loss)
+
+    def _close_epoch(self, metrics: dict[str, Any]) -> list[_Chore]:
+        self.position.next_epoch()
+        return [*self._calls("on_epoch", metrics), (_Run._show_epoch, metrics)]
+
+    def _show_epoch(self, metrics: dict[str, Any]) -> None:
         self.result.epochs.append(metrics)
-        self.display.epoch(position.epoch - position.first_epoch, metrics)
+        self.display.epoch(self.position.epoch - self.position.first_epoch, metrics)
 
     def _why_empty(self) -> str:
         done = self.position.step - self.position.first_step
@@ -223,10 +254,12 @@ class _Run:
             "The loader gave no batches. Is its dataset empty, or smaller than a batch with drop_last=True?"
         )
 
-    def _call(self, hook: str, *arguments: Any) -> None:
-        for callback in self.callbacks:
-            if getattr(callback, hook)(self.trainer, *arguments) is True:
-                self.position.finished = True
+    def _calls(self, hook: str, *arguments: Any) -> list[_Chore]:
+        return [(_Run._call, name, hook, *arguments) for name in self._named]
+
+    def _call(self, name: str, hook: str, *arguments: Any) -> None:
+        if name in self._named and getattr(self._named[name], hook)(self.trainer, *arguments) is True:
+            self.position.finished = True
 
 
 def _count(name: str, value: Any) -> int | None:

@@ -1,7 +1,8 @@
 """Where `fit` is, saved with the state so that it can go on from there."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,8 @@ class Position:
         self.losses: list[float] = []  # of the current call, in this process
         self.live_parts: dict[str, Any] = {}
         self.iterator: object = None  # the latest loader, if it can be read only once
+        self.chores: deque[tuple[Any, ...]] = deque()  # left to do after the latest step or epoch
+        self.reload: Callable[[], object] | None = None  # loads the state that this was loaded with
         self._calls_to_repeat: list[Goal] = []  # after loading, those that the script will make again
 
     def to_dict(self) -> dict[str, Any]:
@@ -73,10 +76,12 @@ class Position:
         """Start a call to fit, or go on with an unfinished or a loaded one. False if it is done already."""
         self.losses = []
         pending = self._calls_to_repeat
+        if len(pending) == 1 and len(self.goals) > 1 and self.reload is not None:
+            self.reload()  # it already holds what the script has changed between the calls that were skipped
         if pending and pending[0] == goal and (len(pending) > 1 or self.finished):
             del pending[0]
             return False
-        if pending or not self.finished:
+        if pending or self.chores or not self.finished:
             self.goals[-1] = goal
         else:
             if self.batch:

@@ -8,7 +8,7 @@ import numpy
 import torch
 from torch import nn
 
-from leanstep.runtime.attributes import (
+from leanstep.runtime.generators import (
     RandomState,
     find_generators,
     module_attributes,

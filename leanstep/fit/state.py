@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from leanstep.core.errors import StateError
-from leanstep.fit import randomness
+from leanstep.fit import loss_modules, randomness
 from leanstep.fit.packing import pack, unpack
 from leanstep.fit.store import OPTIMIZER, TRAINING, WEIGHTS, read_state, write_state
 from leanstep.fit.weights_file import WeightsReader, can_hold, write_weights
@@ -41,6 +41,7 @@ def save_state(
         "tied": tied,
         "model": others,
         "loose_parameters": _loose_parameters(model, optimizer),
+        "loss_modules": loss_modules.state_of(model, loss_fn),
         "optimizer": _outline(model, optimizer),
         "scheduler_type": _type_name(scheduler),
         "scheduler": None if scheduler is None else scheduler.state_dict(),
@@ -73,6 +74,7 @@ def load_state(
         loose = _loose_parameters(model, optimizer)
         problems = [
             *_model_problems(targets, reader, training),
+            *loss_modules.problems(model, loss_fn, training.get("loss_modules", {})),
             *_optimizer_problems(_outline(model, optimizer), training["optimizer"]),
         ]
         if training["scheduler_type"] != _type_name(scheduler):
@@ -89,6 +91,7 @@ def load_state(
             torch.cuda.synchronize(device)
         with torch.no_grad():
             _load_model(model, targets, reader, training)
+            loss_modules.load(model, loss_fn, training.get("loss_modules", {}), device)
             for parameter, value in zip(loose, training["loose_parameters"], strict=True):
                 parameter.copy_(value)
         _load_optimizer(optimizer, files[OPTIMIZER])

@@ -1,10 +1,12 @@
 """A directory that always holds one whole state, whenever the process dies.
 
 Each save fills a new folder. Only when that is on the disk does the manifest, replaced in one step,
-point to it. The previous folder goes last.
+point to it. The previous folder goes last. A folder holds its manifest-to-be until then, so one without is
+known to have been a whole state.
 """
 
 import json
+import logging
 import os
 import re
 import secrets
@@ -18,6 +20,7 @@ from typing import IO, Any
 from leanstep.core.errors import StateError
 from leanstep.units import MIB
 
+logger = logging.getLogger("leanstep")
 STATE_FORMAT = 1
 MANIFEST = "leanstep-state.json"
 WEIGHTS, OPTIMIZER, TRAINING = FILES = ("model.safetensors", "optimizer.pt", "training.pt")
@@ -30,7 +33,29 @@ def has_state(directory: str | os.PathLike[str]) -> bool:
     Args:
         directory: What `save_state` or `fit(save_to=...)` was given. It need not exist.
     """
-    return (Path(directory) / MANIFEST).is_file()
+    return (Path(directory) / MANIFEST).is_file() or bool(_finished_folders(Path(directory)))
+
+
+def _finished_folders(directory: Path) -> list[Path]:
+    folders = (path for path in directory.glob("leanstep-state-*") if _FOLDER.fullmatch(path.name))
+    return [path for path in folders if (path / WEIGHTS).exists() and not (path / MANIFEST).exists()]
+
+
+def _set_aside_orphans(directory: Path) -> None:
+    """Move a state whose manifest is lost or damaged to where no save will clear it away."""
+    if not (folders := _finished_folders(directory)):
+        return
+    with suppress(StateError):
+        _read_manifest(directory)
+        return
+    rescued = directory / f"leanstep-rescued-{secrets.token_hex(6)}"
+    rescued.mkdir()
+    for path in (*folders, *directory.glob("leanstep-shards-*"), *directory.glob(MANIFEST)):
+        if path in folders or path.name == MANIFEST or path.stat().st_mtime <= folders[0].stat().st_mtime:
+            path.rename(rescued / path.name)
+    logger.warning(
+        "leanstep: %s held a state with no readable manifest. It is now in %s.", directory, rescued
+    )
 
 
 class _SummingFile:
@@ -52,7 +77,7 @@ class _SummingFile:
 
 
 def _write_file(path: Path, writer: Callable[[Any], object]) -> dict[str, int]:
-    with path.open("xb") as file:
+    with path.open("wb") as file:
         summing = _SummingFile(file)
         try:
             writer(summing)
@@ -114,9 +139,11 @@ def write_state(
     try:
         directory.mkdir(parents=True, exist_ok=True)
         with _locked(directory):
+            _set_aside_orphans(directory)
             _remove_unused(directory, folder)  # what a killed save left may be what fills the disk
             try:
                 folder.mkdir()
+                (folder / MANIFEST).touch()
                 files = {name: _write_file(folder / name, writer) for name, writer in writers.items()}
                 check(folder)
                 manifest = json.dumps(
@@ -155,6 +182,11 @@ def _read_manifest(directory: Path) -> dict[str, Any]:
         if not _FOLDER.fullmatch(manifest["folder"]):
             raise ValueError
     except (FileNotFoundError, NotADirectoryError):
+        for folder in _finished_folders(directory):
+            raise StateError(
+                f"The state in {directory} has lost its {MANIFEST}. Nothing was loaded. If it is a copy, "
+                f"copy the whole directory again. Otherwise the weights are in {folder / WEIGHTS}."
+            ) from None
         raise StateError(
             f"There is no saved state in {directory}: it has no {MANIFEST}. Give the directory that "
             "save_state was given, or ask leanstep.has_state(directory) first."

@@ -12,8 +12,8 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core import trees
 from leanstep.runtime.scaling import LossScaler
-from leanstep.runtime.snapshot import preserved
 from leanstep.runtime.step import Step
+from leanstep.runtime.trials import preserved
 from leanstep.runtime.update import Updater
 
 _BUCKETS = 251  # a prime, so that no axis lines up with it and sums to zero

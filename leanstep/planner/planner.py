@@ -109,9 +109,9 @@ class Planner:
     @cached_property
     def external_bytes(self) -> int:
         """Of tensors that the loss reaches and the trace counts, such as a teacher model."""
-        modules, _ = self.predictor.workload.reachable()
+        modules = self.predictor.workload.reach().modules
         own = set(self.predictor.workload.model.modules())
-        tensors = {t for _, m in modules if m not in own for t in (*m.parameters(False), *m.buffers(False))}
+        tensors = {t for m in modules if m not in own for t in (*m.parameters(False), *m.buffers(False))}
         return sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu)
 
     def offer(self, name: str) -> list[Candidates] | Declined:

@@ -72,9 +72,9 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
     predictor, plan = planner.predictor, decision.plan
     plain = Plan({name: s for name, s in plan.strategies.items() if not STRATEGIES[name].touches_gradients})
     slow, runnable = [], []
-    for sample, words in _samples(planner, plan, batch):
+    for sample, words, is_shortened in _samples(planner, plan, batch):
         outcome = predictor.variant(plain, batch=sample, updates=False)
-        check = _Check(planner, plan, plain, sample, words, backend, backend)
+        check = _Check(planner, plan, plain, sample, words, backend, backend, is_shortened)
         if not outcome.error:
             runnable.append((outcome.seconds, check))
         if predictor.context.source == "measured" and not outcome.error:
@@ -90,7 +90,7 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
         yield replace(min(runnable, key=lambda pair: pair[0])[1], reference_backend=host)
 
 
-def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, str]]:
+def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, str, bool]]:
     analysis = planner.predictor.analysis
     split = analysis.split if isinstance(analysis.split, Split) else analysis.split.guess
     if split is not None and split.splitter is not None:
@@ -98,7 +98,7 @@ def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, st
         for count in dict.fromkeys((max(1, micro_batches // 2), micro_batches, 2 * micro_batches)):
             sample = split.parts(batch, count)[0] if count > 1 else batch
             if _SPLIT not in plan or len(split.parts(sample, 2)) > 1:
-                yield sample, "a micro-batch from split_batch"
+                yield sample, "a micro-batch from split_batch", False
         return
     axes = split.axes if split is not None else next(guess_axes(batch), {})
     split = Split(axes)
@@ -109,9 +109,9 @@ def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, st
             split.take(batch, [i * (rows - 1) // max(1, size - 1) for i in range(size)]) if axes else batch
         )
         words = f"{size} rows" if 1 < size < rows else "the whole batch"
-        yield sample, words
+        yield sample, words, False
         if (short := _shortened(sample, split)) is not None:
-            yield short, f"{words}, cut to {_SHORT_AXIS} positions"
+            yield short, f"{words}, cut to {_SHORT_AXIS} positions", True
 
 
 def _shortened(batch: Any, split: Split) -> Any:
@@ -137,6 +137,7 @@ class _Check:
     words: str
     backend: Backend
     reference_backend: Backend
+    is_shortened: bool
 
     def run(self) -> Verification | Failure | None:
         """None if the sample proves nothing."""
@@ -175,7 +176,7 @@ class _Check:
                     text = f"Splitting the batch would change the result: on {self.words}, {what}."
                     return Failure(_SPLIT, text, code=Code.SPLIT_DIFFERS)
                 differences.append(difference)
-            if exact != self.plan:
+            if exact != self.plan and not self.is_shortened:  # rounding grows with the length
                 lowered = self._precision_difference(reference)
         where = ", run on the host" if on_host else ""
         detail = f"Gradients and buffers were compared with the plain step's on {self.words}{where}."

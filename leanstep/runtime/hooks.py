@@ -1,13 +1,13 @@
 """What strategies attach to a model and its optimizers. None of it needs a closure."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from leanstep import _torch
 from leanstep.backends.backend import Backend
@@ -20,6 +20,7 @@ from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement, move_model, move_state, offload
 from leanstep.runtime.reducer import NoReducer, Reducer
 from leanstep.runtime.scaling import LossScaler
+from leanstep.runtime.snapshot import Snapshot
 from leanstep.runtime.update import Updater, UpdateSettings, default_slice_bytes
 from leanstep.runtime.weak import weakly
 from leanstep.runtime.workload import Workload
@@ -46,6 +47,11 @@ class Progress:
     own_backward: bool = False  # the loss's backward pass is running, and not one started inside the loss
     final_backward: bool = False  # and no other will follow before the update
     backward_id: int = -1  # of the final one
+    snapshot: Snapshot | None = None  # what a retry goes back to
+    # For each call that is yet to be recomputed, the tensors that it can read. No update may touch them.
+    still_read: dict[int, Collection[Tensor]] = field(default_factory=dict)
+    # What the optimizer's own `zero_grad` left, if it has one. None stands for zeros.
+    carried: dict[Tensor, Tensor | None] | None = None
 
     @property
     def has_updated(self) -> bool:
@@ -74,6 +80,7 @@ class Hooks:
         self.scaler: LossScaler | None = None
         self.reducer: Reducer = NoReducer()
         self.progress = Progress()
+        self._own_forwards: dict[nn.Module, Any] = {}
         self._assumptions: list[tuple[str, str, Callable[[], Any], Any]] = []
 
     def wrap(self, block: Block, wrapper: Wrapper) -> None:
@@ -82,6 +89,20 @@ class Hooks:
     def assume(self, strategy: str, what: str, observe: Callable[[], Any]) -> None:
         """Have each step check that something is still as it was when the plan was made."""
         self._assumptions.append((strategy, what, observe, observe()))
+
+    def own_forwards(self, blocks: Collection[Block]) -> list[Any]:
+        """Each block's forward as the user has it. The wrappers go around the one that they first found."""
+        found = [(block.module, vars(block.module).get("forward")) for block in blocks]
+        patches = vars(self).get("_forwards", {})
+        for module, forward in found:
+            if forward is None or forward is not patches.get(module):
+                self._own_forwards[module] = forward, _class_forward(type(module))
+        return [self._own_forwards[module] for module, _ in found]
+
+    @property
+    def swaps_weights(self) -> bool:
+        """Whether the modules hold other weights during a pass than between passes."""
+        return Resource.RANKS in self.claims and Resource.WEIGHTS in self.claims
 
     def arrange(self) -> None:
         """Put weights and optimizer state in their places. Moves to the host come first, to make room."""
@@ -151,6 +172,10 @@ class Hooks:
             return
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def _class_forward(kind: type) -> Any:
+    return next(vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from leanstep import _torch
 from leanstep.core.frames import Line, caller_line
+from leanstep.runtime.code_path import CodePath
 
 Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
 
@@ -23,19 +25,10 @@ _MEANS = {*_PLAIN_MEANS, *_NAN_MEANS, F.binary_cross_entropy, F.binary_cross_ent
 _REDUCTIONS = frozenset(
     {*LABEL_LOSSES, *SUMS, *_MEANS, *(getattr(F, n) for n in dir(F) if n.endswith("_loss"))}
 )
-# Calls that can carry one row's values to another.
-_MIXING_NAMES = (
-    "flip roll randperm cumsum sort argsort topk softmax log_softmax logsumexp mean sum var std var_mean "
-    "std_mean max min amax amin median norm normalize batch_norm matmul __matmul__ mm einsum cdist "
-    "index_select gather __getitem__ bincount unique tolist numpy item register_hook"
+DECISIONS = frozenset(
+    {Tensor.__bool__, Tensor.item, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.is_nonzero}
+    | {torch.equal, Tensor.equal, torch.allclose, Tensor.allclose}
 )
-_MIXING = frozenset(
-    getattr(home, name)
-    for home in (torch, Tensor, F)
-    for name in _MIXING_NAMES.split()
-    if hasattr(home, name)
-)
-DECISIONS = frozenset({Tensor.__bool__, Tensor.item})
 _LOSS_DEFAULTS = {"weight": None, "ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0}
 
 
@@ -81,12 +74,17 @@ class NormaliserCapture(TorchFunctionMode):
     """Numbers each reduction by where it is called from, and keeps the counts made at `sites`."""
 
     def __init__(
-        self, sites: Collection[Site] | None, branches: Collection[Line] = (), *, notes_path: bool = False
+        self,
+        sites: Collection[Site] | None,
+        branches: Collection[Line] = (),
+        divisions: Collection[Line] = (),
+        path: CodePath | None = None,
     ) -> None:
         super().__init__()
         self.branches = branches  # where Python decides on a statistic of the batch
         self.decisions: dict[Line, list[Any]] = {}
-        self.path: set[tuple[Any, Line]] | None = set() if notes_path else None  # calls that could mix rows
+        self.numbers: dict[Line, list[float]] = {line: [] for line in divisions}  # by a count, in Python
+        self.path = path
         self.sites = sites  # None keeps the count of every reduction to a scalar
         self.counts: dict[Site, Tensor | int] = {}
         self.current: Site | None = None
@@ -97,12 +95,17 @@ class NormaliserCapture(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.path is not None and func in _MIXING:
-            self.path.add((func, caller_line()))
+        if self.path is None:
+            return self._watch(func, args, kwargs)
+        return self.path.run(partial(self._watch, func, args, kwargs), func, args, kwargs)
+
+    def _watch(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.branches and func in DECISIONS and (line := caller_line()) in self.branches:
-            decision = func(*args)
+            decision = func(*args, **kwargs or {})
             self.decisions.setdefault(line, []).append(decision)
             return decision
+        if self.numbers and len(args) == 2 and isinstance(args[1], int | float):
+            self.numbers.get(caller_line(), []).append(args[1])
         if func not in _REDUCTIONS:
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, caller = kwargs or {}, caller_line()
@@ -137,12 +140,15 @@ def _operand(args: Any, kwargs: dict[str, Any]) -> Tensor:
     return next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
 
 
-def unwatched(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """For a block that reduces nothing to a scalar. Watching costs microseconds on each call into torch."""
+def unwatched(forward: Callable[..., Any], *, always: bool = False) -> Callable[..., Any]:
+    """For a block that reduces nothing to a scalar. Watching costs microseconds on each call into torch.
+
+    A pass whose path is followed is watched all the same, unless `always` is set.
+    """
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with _torch.function_mode_lifted(
-            lambda mode: isinstance(mode, NormaliserCapture) and mode.path is None
+            lambda mode: isinstance(mode, NormaliserCapture) and (always or mode.path is None)
         ):
             return forward(*args, **kwargs)
 

@@ -1,12 +1,13 @@
 """Run the user's optimizer on part of its parameters, and find out whether that is safe."""
 
+import functools
 import inspect
 import math
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -14,13 +15,38 @@ from torch.optim import Optimizer
 from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.faults import tolerate
-from leanstep.runtime.attributes import RandomState, global_generators
+from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import extra_state, members
 
 State = dict[str, Any]
 Group = dict[str, Any]
 _CALL_SECONDS = 1e-4
+_ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in [
+        "SGD",
+        "Adam",
+        "AdamW",
+        "Adamax",
+        "NAdam",
+        "RAdam",
+        "RMSprop",
+        "Rprop",
+        "Adagrad",
+        "Adadelta",
+        "ASGD",
+    ]
+)
+# What a subclass may define, and still make the same update.
+_BESIDE_THE_UPDATE = {
+    "__init__",
+    "state_dict",
+    "load_state_dict",
+    "add_param_group",
+    "__repr__",
+    "__setstate__",
+}
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 # Above the size at which 8-bit optimizers start to quantise, and cut into slices below it.
 _PROBE_ROWS, _PROBE_COLUMNS, _PROBE_SLICE_ROWS = 96, 64, 40
@@ -73,6 +99,7 @@ class OptimizerTraits:
     shared_temporaries: int = 0  # temporaries as large as a parameter group
     single_temporaries: int = 2  # temporaries as large as one parameter
     opaque: bool = False  # it may keep state elsewhere than in its `state`
+    has_hooks: bool = False  # which may read the gradients, before the update or after it
 
 
 _known: weakref.WeakKeyDictionary[Optimizer, dict[Any, OptimizerTraits]] = weakref.WeakKeyDictionary()
@@ -85,13 +112,55 @@ def optimizer_traits(optimizer: Optimizer, device: torch.device) -> OptimizerTra
 
 def _worst(found: list[OptimizerTraits]) -> OptimizerTraits:
     worst = max(found, key=lambda t: (bool(t.unsliceable), t.shared_temporaries, t.state_copies))
-    return replace(worst, fusable=all(t.fusable for t in found), opaque=any(t.opaque for t in found))
+    return replace(
+        worst,
+        fusable=all(t.fusable for t in found),
+        opaque=any(t.opaque for t in found),
+        has_hooks=any(t.has_hooks for t in found),
+    )
 
 
 def _traits_of_one(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     traits = _tried(optimizer, device)
+    if not traits.unsliceable and (reason := obstacle(optimizer)):
+        traits = replace(traits, unsliceable=reason, fusable=False)
+    traits = replace(traits, has_hooks=_torch.has_step_hooks(optimizer))
     keeps_more = len(members(optimizer)) > 1 or bool(extra_state(optimizer))
     return replace(traits, opaque=keeps_more and bool(traits.unsliceable))
+
+
+def obstacle(optimizer: Optimizer) -> str:
+    """Why the update may not run in parts, whatever a trial shows. It is cheap enough for every step."""
+    name = type(optimizer).__name__
+    if not (getattr(optimizer, "elementwise", False) is True or _is_known(cast(type, type(optimizer)))):
+        return f"{name} is not known to be element-wise. If it is, set `elementwise = True` on its class"
+    if _torch.step_is_patched(optimizer):
+        return f"{name}.step has been replaced on this object"
+    if clears_its_own_way(optimizer):
+        return f"{name} has its own zero_grad, which may need the gradients that a sliced update frees"
+    listed = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+    return f"{name} lists a parameter twice" if len(set(listed)) < len(listed) else ""
+
+
+def clears_its_own_way(optimizer: Optimizer) -> bool:
+    """Whether `zero_grad` may do anything else than set the gradients to None."""
+    return type(optimizer).zero_grad is not Optimizer.zero_grad or "zero_grad" in vars(optimizer)
+
+
+@functools.cache
+def _is_known(kind: type) -> bool:
+    """One of torch's element-wise optimizers, or a subclass that leaves its update alone."""
+    base = next((base for base in kind.__mro__ if base in _ELEMENTWISE), None)
+    own = (item for sub in kind.__mro__ if base and sub not in base.__mro__ for item in vars(sub).items())
+    # torch puts its wrapper for hooks on each class that it meets.
+    overrides = (
+        key
+        for key, value in own
+        if callable(value)
+        and hasattr(base, key)
+        and inspect.unwrap(value) is not inspect.unwrap(getattr(base, key))
+    )
+    return base is not None and _BESIDE_THE_UPDATE.issuperset(overrides)
 
 
 def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:

@@ -7,16 +7,24 @@ from typing import Any
 
 from torch import Tensor
 
+from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.errors import UsageError
 from leanstep.core.frames import call_user
 from leanstep.runtime.hooks import Hooks, entered
+from leanstep.runtime.reach import Reach
 from leanstep.runtime.workload import LossFn
 
 
 class Passes:
     def __init__(self, hooks: Hooks, loss_fn: LossFn) -> None:
         self.hooks, self._loss_fn = hooks, loss_fn
+
+    def reach(self) -> Reach:
+        """Find the state that a pass can get at."""
+        hooks = self.hooks
+        roots = [self._loss_fn, *_torch.global_hook_tables()]
+        return Reach(hooks.model.named_modules(), roots, parameters=not hooks.swaps_weights)
 
     @contextmanager
     def paired(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from leanstep.core.faults import PlanViolation
 from leanstep.core.resources import Resource
 from leanstep.runtime.normalisers import Count
 from leanstep.runtime.passes import Passes
+from leanstep.runtime.split_guard import SplitGuard
 from leanstep.runtime.splitting import LossWeights, Split
 
 
@@ -33,32 +34,36 @@ class MicroBatches:
     """Weights each micro-batch, on every rank, so that the gradients add up to the joined batch's."""
 
     def __init__(
-        self, split: Split, count: Callable[[Any], int] = lambda batch: 1, *, checks_path: bool = False
+        self, split: Split, count: Callable[[Any], int] = lambda batch: 1, guard: SplitGuard | None = None
     ) -> None:
-        self.split, self._count, self._checks_path = split, count, checks_path
-        self.traced_calls: set[Any] = set()
+        self.split, self._count, self.guard = split, count, guard
         self._loss_tail: tuple[str, ...] | None = None
-        self._has_run = False
         self._reference = 0.0  # what the ranks' mixed gradients so far have been divided by
 
     def run(self, passes: Passes, batch: Any, *, train: bool) -> tuple[Tensor, Any]:
         split, count, reducer = self.split, self._count(batch), passes.hooks.reducer
+        guard = None if tracer.simulated() else self.guard
         if count == 1 and reducer.count == 1:
+            if guard is not None:
+                guard.skip()
             return WholeBatch().run(passes, batch, train=train)
         parts, share, total = split.parts(batch, count), reducer.share(weighted=True), None
         self._keep_pace(passes, batch, parts, train)
         weights = LossWeights(split, len(parts) if split.splitter else split.rows(batch))
         order = _order(len(parts), passes)
+        if guard is not None:
+            guard.begin(passes)
         for index, repeats in order:
             last = index == order[-1][0]
             tracer.note("repeat", repeats)
             with passes.paired():
                 micro_batch = split.micro_batch(batch, parts[index])
-                watcher = weights.watcher(notes_path=self._checks_path and not index)
-                loss, outputs = passes.forward(micro_batch, watcher)
-                weights.add(loss, outputs, split.rows(micro_batch), watcher, repeats)
-                if watcher is not None and watcher.path is not None:
-                    self._check_path(watcher.path)
+                path = None if guard is None else guard.path(index, micro_batch)
+                rows = split.rows(micro_batch)
+                loss, outputs = passes.forward(micro_batch, watcher := weights.watcher(path))
+                if guard is not None:
+                    guard.after_forward(index, path, loss, rows, last=last)
+                weights.add(loss, outputs, rows, watcher, repeats)
                 if last:
                     self._check(weights, train)
                     total = _counted(passes, weights.total())
@@ -99,14 +104,6 @@ class MicroBatches:
         if self._reference not in (0, reference) and "nothing" not in self.split.divisors:
             passes.hooks.scale_gradients(self._reference / reference)
         self._reference = reference
-
-    def _check_path(self, path: set[Any]) -> None:
-        """The first batch is the one that was traced. Later ones must not reach code that it did not."""
-        if self._has_run and not path <= self.traced_calls:
-            raise PlanViolation(Resource.BATCH, "the step runs code that has not been traced")
-        if not tracer.simulated():
-            self.traced_calls |= path
-            self._has_run = True
 
     def _check(self, weights: LossWeights, train: bool) -> None:
         weights.check_weights()

@@ -1,39 +1,42 @@
-"""Take modules back to where they were before a forward pass: to recompute it, or to retry a step."""
+"""Take a step's state back to where it was before a forward pass: to recompute a block, or to retry."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import methodcaller
+from operator import is_, methodcaller
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from leanstep import _torch
 from leanstep.backends.backend import size_of
-from leanstep.core import trees
-from leanstep.runtime.attributes import Attributes, RandomState, global_generators
-from leanstep.runtime.optimizer_state import extra_state, keep_tables, state_holders
-from leanstep.runtime.placement import is_paged, move_state
-from leanstep.runtime.workload import Workload
+from leanstep.runtime.generators import RandomState, global_generators
+from leanstep.runtime.python_state import Follower, PythonState
+from leanstep.runtime.reach import ATOMS, Reach, last_name
 from leanstep.units import KIB
 
-# A buffer this small is copied even if no trace saw it change: it may change only on some steps.
-_ALWAYS_COPIED = 16 * KIB
+# A tensor this small is copied even if no trace saw it change: it may change only on some steps.
+ALWAYS_COPIED = 16 * KIB
+_MOST_COPIED_OUTSIDE = 8  # tensors that no module holds. More than that are a data set
 
 
 @dataclass(frozen=True)
 class Effects:
     """What a forward pass was seen to change, besides making its outputs."""
 
-    written: frozenset[str] = frozenset()  # buffers and other held tensors, changed in place
-    attributes: frozenset[str] = frozenset()  # rebound or appended to
+    written: frozenset[str] = frozenset()  # tensors and arrays, changed in place
+    moves_state: bool = False  # tensors or modules are put in place of others
     inputs: bool = False  # an argument is changed in place, during the call or after it
-    generators: tuple[Any, ...] = field(default=(), compare=False)  # drawn from, but held by no module
+    generators: tuple[Any, ...] = field(default=(), compare=False)  # passed to an operator
     tensors: tuple[Tensor, ...] = field(default=(), compare=False)  # changed, though they are no buffers
+
+
+def can_copy(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor that could be written to, and written back."""
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_meta
+    return is_dense and not (tensor.requires_grad or tensor.is_inference() or 0 in tensor.stride())
 
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -41,34 +44,67 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     copies = [torch.empty_like(tensor, requires_grad=False) for tensor in tensors]
     twins = dict(zip(tensors, copies, strict=True))
     with torch.no_grad():
-        for group in _torch.by_kind(tensors):
+        for group in _torch.by_kind(list(twins)):
             _torch.copy_all([twins[tensor] for tensor in group], group)
-    return copies
+    return [twins[tensor] for tensor in tensors]
 
 
 class SnapshotScope:
-    """Knows what to save for these modules, so that saving it costs little on each call."""
+    """Knows what to save of all that some code can reach, so that saving it costs little on each call."""
 
     def __init__(
-        self, modules: Iterable[tuple[str, nn.Module]], effects: Effects, device: torch.device
+        self, find: Callable[[], Reach], effects: Effects, device: torch.device, *, follows: bool = True
     ) -> None:
-        self.modules, self.effects, self._device = list(modules), effects, device
-        self.refresh()
+        """Unless it `follows`, it looks for new state only when a buffer has been replaced."""
+        self.effects, self._device, self.follows = effects, device, follows or effects.moves_state
+        self.follower = Follower(find, effects.written)
+        self._changing = set(effects.tensors)
+        self._sort()
 
-    def refresh(self) -> None:
-        held = Attributes(self.modules)
-        self.generators = [*global_generators(self._device), *held.generators, *self.effects.generators]
-        self.copied, self.watched = self.sort(held)
-        self._tables = [table for _, module in self.modules if (table := _torch.own_buffers(module))]
-        self._buffers = self._buffers_now()  # kept alive, since they are told apart by id
-        self._buffer_ids = list(map(id, self._buffers))
+    @property
+    def reach(self) -> Reach:
+        return self.follower.reach
+
+    def catch_up(self) -> None:
+        if self.follows:
+            self.follower.catch_up()
+        elif len(now := self._buffers_now()) != len(self._buffers) or not all(map(is_, now, self._buffers)):
+            self.follower.refresh()
+        if self._sorted is not self.reach:
+            self._sort()
+
+    def learn(self, changed: Collection[Tensor]) -> None:
+        """Copy these tensors from now on."""
+        self._changing.update(changed)
+        self._sort()
+
+    def _sort(self) -> None:
+        self._sorted = reach = self.reach
+        self.generators = [*global_generators(self._device), *reach.generators, *self.effects.generators]
+        self.copied, self.watched = self.sort(reach)
+        self.copied += [tensor for tensor in self.effects.tensors if tensor not in set(self.copied)]
+        self._tables = [] if self.follows else [t for m in reach.modules if (t := _torch.own_buffers(m))]
+        self._buffers = self._buffers_now()
         self._layout: list[Any] = []
         self._copies: list[Tensor] | None = None
         self._batches: list[tuple[list[Tensor], list[Tensor]]] = []
 
-    def is_stale(self) -> bool:
-        """A buffer has been replaced, as `model.to(...)` does."""
-        return not self.effects.attributes and list(map(id, self._buffers_now())) != self._buffer_ids
+    def sort(self, reach: Reach) -> tuple[list[Tensor], list[Tensor]]:
+        """The tensors to copy, and the ones that are only checked for changes."""
+        copied: list[Tensor] = []
+        watched: list[Tensor] = []
+        few_outside = len(reach.tensors.keys() - reach.held) <= _MOST_COPIED_OUTSIDE
+        for tensor, name in reach.tensors.items():
+            small = size_of(tensor) <= ALWAYS_COPIED and (few_outside or tensor in reach.held)
+            if can_copy(tensor):
+                changes = small or name in self.effects.written or tensor in self._changing
+                (copied if changes else watched).append(tensor)
+        for weight in reach.weights if reach.has_weights else ():
+            if weight in self._changing:
+                copied.append(weight)
+            elif not weight.requires_grad:
+                watched.append(weight)
+        return copied, watched
 
     def _buffers_now(self) -> list[Tensor | None]:
         return list(chain.from_iterable(map(methodcaller("values"), self._tables)))
@@ -86,141 +122,77 @@ class SnapshotScope:
                     _torch.copy_all(copies, tensors)
         return self._copies
 
-    def sort(self, held: Attributes) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors to copy, and the ones that are only checked for changes."""
-        copied: list[Tensor] = list(self.effects.tensors)
-        watched: list[Tensor] = []
-        for tensor, name in held.tensors.items():
-            if tensor.is_inference() or 0 in (tensor.stride() if tensor.layout == torch.strided else ()):
-                continue  # it cannot be written to
-            small = size_of(tensor) <= _ALWAYS_COPIED
-            plain = tensor.layout == torch.strided and not tensor.requires_grad
-            (copied if plain and (small or name in self.effects.written) else watched).append(tensor)
-        return copied, watched
-
-
-def _switches(modules: list[tuple[str, nn.Module]]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    return [(vars(module), vars(module).copy()) for _, module in modules]
-
-
-def _set_switches(switches: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    for attributes, values in switches:
-        attributes.update(values)
-
 
 class Snapshot:
-    """The state of a scope's modules, and of the objects in `arguments`, right now."""
+    """The state within a scope's reach, and within that of the objects in `arguments`, right now."""
 
     def __init__(self, scope: SnapshotScope, arguments: Sequence[Any] = (), *, only: bool = False) -> None:
         """`only` promises that no earlier snapshot is still needed, so that its memory can be used again."""
-        if scope.is_stale():
-            scope.refresh()
-        self._scope, self._arguments = scope, arguments
-        self._attributes = self._capture()
-        self._generators, self._tensors, watched = scope.generators, scope.copied, scope.watched
-        if self._attributes is not None:
-            self._tensors, watched = scope.sort(self._attributes)
-            self._generators = self._generators + self._attributes.generators
-        # Cheap enough for every call, and a switch that the loss sets between two calls must replay.
-        self._switches = [] if only else _switches(scope.modules)
+        self.scope = scope
+        self._states = [scope.follower.state(remember=scope.follows)]
+        self._generators = scope.generators
+        self._values = dict(
+            zip(scope.copied, scope.copy_again() if only else copies_of(scope.copied), strict=True)
+        )
+        self.watched = scope.watched
+        if objects := [argument for argument in arguments if type(argument) not in ATOMS]:
+            reach = Reach([], objects, parameters=scope.reach.has_weights)
+            copied, watched = scope.sort(reach)
+            self._states.append(PythonState(reach, also=scope.effects.written))
+            self._generators, self.watched = self._generators + reach.generators, self.watched + watched
+            self._values |= zip(copied, copies_of(copied), strict=True)
         self._random = RandomState(self._generators)
-        reuses = only and self._attributes is None
-        self._values = scope.copy_again() if reuses else copies_of(self._tensors)
-        self._versions = [(tensor, _torch.version(tensor)) for tensor in watched]
+        self._versions = list(map(_torch.version, self.watched))
 
-    def _capture(self) -> Attributes | None:
-        stateful = self._scope.effects.attributes
-        return Attributes(self._scope.modules, self._arguments) if stateful else None
+    def keep(self, tensor: Tensor, values: Tensor | None = None) -> None:
+        """Add a tensor that is about to change, or the `values` that it had."""
+        if tensor not in self._values:
+            self._values[tensor] = copies_of([tensor])[0] if values is None else values
+
+    def changed(self) -> list[Tensor]:
+        """The tensors that have changed in place, though they were not copied."""
+        if (versions := list(map(_torch.version, self.watched))) == self._versions:
+            return []
+        pairs = zip(self.watched, versions, self._versions, strict=True)
+        return [tensor for tensor, now, then in pairs if now != then and tensor not in self._values]
+
+    def changed_names(self) -> set[str]:
+        """Python's variables, attributes and containers that have changed."""
+        return {last_name(change.name) for state in self._states for change in state.changes()}
 
     def is_intact(self) -> bool:
-        """False if a tensor that was not copied has changed."""
-        unchanged = all(_torch.version(tensor) == version for tensor, version in self._versions)
-        return unchanged and not self._scope.is_stale()
+        return not self.changed() and all(state.can_restore() for state in self._states)
 
-    def restore(self) -> None:
-        self._rewind_python()
+    def restore(self, but: Collection[str] = ()) -> None:
+        """Put everything back, `but` for Python's variables and attributes of these names."""
+        self._rewind_python(but)
         with torch.no_grad():
-            for tensor, value in zip(self._tensors, self._values, strict=True):
-                tensor.data.copy_(value)  # a graph that saved it stays valid
+            for tensor, value in self._values.items():
+                if tensor.shape == value.shape:
+                    tensor.data.copy_(value)  # a graph that saved it stays valid
+                else:
+                    tensor.data = value.clone()
 
-    def _rewind_python(self) -> None:
+    def _rewind_python(self, but: Collection[str] = ()) -> None:
         self._random.restore()
-        if self._attributes is not None:
-            self._attributes.restore()
+        for state in self._states:
+            state.restore(but)
 
     @contextmanager
     def revisited(self, *, again: bool) -> Iterator[None]:
         """Go back for a while. Whatever happens inside leaves no mark on the present."""
-        attributes, random = self._capture(), RandomState(self._generators)
-        present = [tensor.data for tensor in self._tensors]
-        past = copies_of(self._values) if again else self._values
-        switches = _switches(self._scope.modules)
-        _set_switches(self._switches)
+        states = [PythonState(state.reach, also=self.scope.effects.written) for state in self._states]
+        random, tensors, past = RandomState(self._generators), list(self._values), list(self._values.values())
+        present = [tensor.data for tensor in tensors]
         self._rewind_python()
-        for tensor, value in zip(self._tensors, past, strict=True):
+        for tensor, value in zip(tensors, copies_of(past) if again else past, strict=True):
             tensor.data = value
         try:
-            yield
+            with _torch.versions_kept(tensors):
+                yield
         finally:
-            for tensor, value in zip(self._tensors, present, strict=True):
+            for tensor, value in zip(tensors, present, strict=True):
                 tensor.data = value
             random.restore()
-            _set_switches(switches)
-            if attributes is not None:
-                attributes.restore()
-
-
-@contextmanager
-def preserved(
-    workload: Workload, where: torch.device, *, updates: bool = False, also: tuple[Tensor, ...] = ()
-) -> Iterator[None]:
-    """Afterwards buffers, attributes, random state, gradients and the tensors in `also` are as they were.
-
-    With `updates`, so are the weights and the optimizer, whose copies wait on the host.
-    """
-    parameters, (modules, others) = workload.parameters(), workload.reachable()
-    attributes = Attributes(modules, others, parameters=True)
-    everything = Effects(frozenset(attributes.tensors.values()), frozenset({"any"}), tensors=also)
-    with ExitStack() as undo:
-        for parameter in parameters:
-            undo.callback(_give_gradient, parameter, parameter.grad)
-        undo.callback(attributes.restore)
-        undo.callback(Snapshot(SnapshotScope(modules, everything, where), others).restore)
-        if updates:
-            undo.callback(move_state, workload.optimizer, where, but=set(parameters))
-            undo.callback(_kept_on_host(workload.optimizer))
-            for parameter in parameters:
-                undo.callback(_give_values, parameter, parameter.detach().to("cpu", copy=True))
-        yield
-
-
-def _give_gradient(parameter: Tensor, gradient: Tensor | None) -> None:
-    parameter.grad = gradient if gradient is not None and gradient.device == parameter.device else None
-
-
-def _give_values(parameter: Tensor, values: Tensor) -> None:
-    parameter.data.copy_(values)
-
-
-def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
-    """Return what puts the optimizer back as it is now."""
-    attributes = Attributes([], extra_state(optimizer))
-    values = {tensor: tensor.detach().to("cpu", copy=True) for tensor in attributes.tensors}
-    restore_tables, saved = keep_tables(optimizer), []
-    for holder in state_holders(optimizer):
-        states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
-        states = copy.deepcopy(states)
-        for own, copied in zip(holder.state.values(), states, strict=True):
-            for key in [key for key, value in own.items() if is_paged(value)]:
-                values[own[key]], copied[key] = copied[key], own[key]  # it gets its values back in place
-        saved.append((holder.state, dict(zip(holder.state, states, strict=True))))
-
-    def restore() -> None:
-        attributes.restore()
-        for tensor, value in values.items():
-            _give_values(tensor, value)
-        restore_tables()
-        for table, states in saved:
-            table.update(states)
-
-    return restore
+            for state in states:
+                state.restore()

@@ -14,6 +14,7 @@ from leanstep.core.errors import UsageError
 from leanstep.core.faults import PlanViolation
 from leanstep.core.frames import Line, where
 from leanstep.core.resources import Resource
+from leanstep.runtime.code_path import CodePath
 from leanstep.runtime.normalisers import Count, NormaliserCapture, Site
 from leanstep.runtime.outputs import joined, unjoinable, weighted
 from leanstep.runtime.workload import SplitBatch
@@ -35,7 +36,13 @@ class Split:
     splitter: SplitBatch | None = None
     doubt: str = ""  # why the trace alone does not prove that the split is exact
     inexact: str = ""  # why it is not exact, where the user has opted in
-    draws_random: bool = False
+    draws_random: bool = field(default=False, compare=False)
+    untraced: frozenset[tuple[Line, bool]] = frozenset()  # ways of a branch for which it is not proved
+    reads_values: bool = False  # Python sees a value of the batch before the loss is complete
+    read_counts: frozenset[tuple[Line, Count]] = frozenset()  # denominators that pass through Python
+    rebinds: frozenset[str] = frozenset()  # attributes that each pass sets to the same tensor, made anew
+    logs: str = ""  # a list or a loss that each pass leaves behind, and that no pass reads
+    fewest_rows: int = 1  # of a micro-batch
 
     def rows(self, batch: Any) -> int:
         return next(self._lengths(batch), 1)
@@ -79,7 +86,7 @@ class Split:
         rows = self.rows(batch)
         if count > 1 and set(self._lengths(batch)) - {rows}:
             raise PlanViolation(_STRATEGY, "the inputs no longer have the same number of rows")
-        count = max(1, min(count, rows))
+        count = max(1, min(count, rows // self.fewest_rows))
         size, longer = divmod(rows, count)
         starts = [index * size + min(index, longer) for index in range(count + 1)]
         return [slice(start, stop) for start, stop in pairwise(starts)]
@@ -108,9 +115,11 @@ class LossWeights:
         self._returned_early = False
         self._decisions: dict[Line, list[Any]] = {}
 
-    def watcher(self, *, notes_path: bool = False) -> NormaliserCapture | None:
-        needed = notes_path or self.split.needs_watching
-        return NormaliserCapture(self._sites, self.split.branches, notes_path=notes_path) if needed else None
+    def watcher(self, path: CodePath | None = None) -> NormaliserCapture | None:
+        if path is None and not self.split.needs_watching:
+            return None
+        divisions = [line for line, _ in self.split.read_counts]
+        return NormaliserCapture(self._sites, self.split.branches, divisions, path)
 
     def add(
         self, loss: Tensor, outputs: Any, rows: int, watcher: NormaliserCapture | None, repeats: int = 1
@@ -126,12 +135,12 @@ class LossWeights:
         self._losses += [loss.detach()] * repeats
         self._outputs += [outputs, *(trees.map_tensors(Tensor.clone, outputs) for _ in range(repeats - 1))]
         if not tracer.simulated() and not self.split.inexact:
-            self._check(loss, watcher.decisions if watcher is not None else {})
+            self._check(loss, watcher)
 
-    def _check(self, loss: Tensor, decisions: dict[Line, list[Any]]) -> None:
+    def _check(self, loss: Tensor, watcher: NormaliserCapture | None) -> None:
         if (path := unjoinable(self._outputs[0], self._outputs[-1], self.split.outputs)) is not None:
             raise PlanViolation(
-                _STRATEGY, f"{trees.describe(path, 'outputs')} differs from micro-batch to piece"
+                _STRATEGY, f"{trees.describe(path, 'outputs')} differs between the micro-batches"
             )
         if any(count < 0 for count in self._counted[-1].values()):
             raise PlanViolation(_STRATEGY, "the loss of a micro-batch divides by a negative sum")
@@ -139,13 +148,25 @@ class LossWeights:
             if loss.item() != 0 and not math.isnan(loss.item()):
                 raise PlanViolation(_STRATEGY, "a micro-batch with nothing to count still has a loss")
             return
-        for line, taken in decisions.items():
-            if self._decisions.setdefault(line, taken) != taken:
-                raise PlanViolation(_STRATEGY, f"the micro-batches go different ways {where(line)}")
+        if watcher is not None:
+            self._check_readings(watcher)
         tail = _torch.scalar_tail(loss)
         if self._tail not in (None, tail):
             raise PlanViolation(_STRATEGY, "the loss has other terms in some micro-batches than in the rest")
         self._tail = tail
+
+    def _check_readings(self, watcher: NormaliserCapture) -> None:
+        for line, taken in watcher.decisions.items():
+            if self._decisions.setdefault(line, taken) != taken:
+                raise PlanViolation(_STRATEGY, f"the micro-batches go different ways {where(line)}")
+            if any((line, way) in self.split.untraced for way in taken):
+                raise PlanViolation(
+                    _STRATEGY, f"the step goes a way {where(line)} that needs the whole batch"
+                )
+        for line, count in self.split.read_counts:
+            expected = count.denominator(self._counted[-1][count.site])
+            if not any(math.isclose(number, expected, rel_tol=1e-6) for number in watcher.numbers[line]):
+                raise PlanViolation(_STRATEGY, f"the loss no longer divides by its count {where(line)}")
 
     @property
     def tail(self) -> tuple[str, ...] | None:

@@ -12,6 +12,7 @@ from leanstep.runtime.passes import Passes
 from leanstep.runtime.schedule import Schedule, WholeBatch
 from leanstep.runtime.update import Updater
 from leanstep.runtime.workload import Workload
+from leanstep.runtime.zero_grad import add_back
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,19 @@ class Step:
     def run(self, batch: Any) -> StepResult:
         hooks = self.hooks
         tracer.note("step")
-        updater = hooks.begin_step()
+        updater, result = hooks.begin_step(), None
         hooks.clear_gradients()
         try:
             with torch.enable_grad(), entered(hooks.around_step), hooks.attached():
                 loss, outputs = self.schedule.run(self.passes, hooks.backend.place(batch), train=True)
             tracer.note("phase", "optimizer")
             loss = hooks.reducer.reduce(hooks.parameters, loss)
-            return StepResult(loss, outputs, *self._update(updater))
+            result = StepResult(loss, outputs, *self._update(updater))
+            return result
         finally:
             updater.release()
-            hooks.clear_gradients()
+            if result is None or hooks.progress.carried is None:  # or they wait for the optimizer's zero_grad
+                hooks.clear_gradients()
             hooks.reducer.end_step()
 
     def evaluate(self, batch: Any) -> StepResult:
@@ -71,10 +74,12 @@ class Step:
         if hooks.placement.weights_on_host:
             updater.release()  # gradients on the host must have arrived
         scaler, reducer = hooks.scaler, hooks.reducer
-        finite = scaler is None or all(
-            reducer.gather("the check for overflow", scaler.unscale(hooks.gradients()))
-        )
-        if finite:
+        finite, too_low = True, False
+        if scaler is not None:
+            checks = reducer.gather("the check for overflow", scaler.unscale(hooks.gradients()))
+            finite, too_low = map(all, zip(*checks, strict=True))
+        if finite and not too_low:
+            add_back(hooks.progress.carried or {})
             if workload.on_gradients is not None:
                 workload.on_gradients(workload.model)
             if workload.max_grad_norm is not None:
@@ -82,5 +87,5 @@ class Step:
             with reducer.around_update():
                 updater.finish()
         if scaler is not None:
-            scaler.advance(finite)
-        return finite, norm
+            scaler.advance(finite, too_low)
+        return finite and not too_low, norm

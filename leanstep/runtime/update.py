@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from leanstep import _torch
@@ -15,6 +16,7 @@ from leanstep.core import tracer
 from leanstep.core.errors import UpdateInterruptedError
 from leanstep.core.faults import is_out_of_memory
 from leanstep.runtime.optimizer_set import parts_of
+from leanstep.runtime.optimizer_state import has_step_hooks
 from leanstep.runtime.optimizer_traits import Group, OptimizerTraits, Partial, State, lines_up, per_element
 from leanstep.runtime.placement import Placement
 from leanstep.units import KIB, MIB
@@ -89,6 +91,8 @@ class Updater:
     def _step_part(self, like: Tensor, states: dict[Tensor, State], fused: bool) -> None:
         group = self._groups[like]
         self._partials[id(group)].step(group, states, fused=fused)
+        if fused:
+            increment_version(list(states))  # as any other update does, which a cache may go by
 
     @property
     def backlog_bytes(self) -> int:
@@ -111,12 +115,17 @@ class Updater:
         for part in parts_of(self.optimizer):
             _torch.run_step_pre_hooks(part)
         self._flush()
+        # Each gradient is freed with its weight's update, unless a hook is yet to see it.
+        hooked = self.traits.has_hooks or has_step_hooks(self.optimizer)
+        gradients = [(p, p.grad) for p in self._groups if p.grad is not None] if hooked else []
         accept = self._accept if self.settings.fused else self.take  # fused needs no temporaries
         for parameter in self._groups:
             if parameter.grad is not None:
                 accept(parameter)
         self._flush()
         self.release()
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
         for part in parts_of(self.optimizer):
             _torch.run_step_post_hooks(part)
 

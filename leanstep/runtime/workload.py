@@ -9,7 +9,7 @@ from torch import nn
 
 from leanstep import _torch
 from leanstep.core.errors import UsageError
-from leanstep.runtime.attributes import within_reach
+from leanstep.runtime.reach import Reach
 
 LossFn = Callable[[Any, Any], Any]
 SplitBatch = Callable[[Any, int], Sequence[Any]]
@@ -45,15 +45,9 @@ class Workload:
         optimized = (p for group in self.optimizer.param_groups for p in group["params"])
         return list(dict.fromkeys(self.originals.get(p, p) for p in (*self.model.parameters(), *optimized)))
 
-    def reachable(self) -> tuple[list[tuple[str, nn.Module]], list[Any]]:
-        """Every module that the loss can reach, by name, and the other objects that it can change."""
-        nearby = list(within_reach(self.loss_fn))
-        modules = {module: name for name, module in self.model.named_modules()}
-        for root in (item for item in nearby if isinstance(item, nn.Module)):
-            for name, module in root.named_modules(prefix=type(root).__name__):
-                modules.setdefault(module, name)
-        others = [item for item in nearby if not isinstance(item, nn.Module)]
-        return [(name, module) for module, name in modules.items()], others
+    def reach(self, *also: Any) -> Reach:
+        """Find the state that the model and the loss can get at, and whatever is in `also`."""
+        return Reach(self.model.named_modules(), [self.loss_fn, *_torch.global_hook_tables(), *also])
 
 
 def checked(workload: Workload) -> Workload:

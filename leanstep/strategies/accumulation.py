@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
-from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import Unsplittable
 from leanstep.core.figures import Numerics
@@ -15,8 +14,9 @@ from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.normalisers import Count, unwatched
 from leanstep.runtime.schedule import MicroBatches
+from leanstep.runtime.split_guard import SplitGuard
 from leanstep.runtime.splitting import Split
-from leanstep.strategies.base import Declined, Strategy, sentence
+from leanstep.strategies.base import Declined, Strategy, rejected, sentence
 
 _MOST_MICRO_BATCHES = 4096  # joining their results takes operators for each, which a trace must hold
 _MOST_MEASURED_MICRO_BATCHES = 64  # where the step needs data, planning really runs every micro-batch
@@ -44,6 +44,10 @@ class GradientAccumulation(Strategy):
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         split, batch = usable_split(analysis), analysis.workload.batch
+        if split.logs and not analysis.options.allow_inexact_split:  # a plan that asks for it gets it
+            raise rejected(
+                f"{split.logs} would be set for each micro-batch. Return it in the outputs instead"
+            )
         if split.splitter is not None:
             counts = [2]
             while (
@@ -53,7 +57,10 @@ class GradientAccumulation(Strategy):
                 counts.append(2 * counts[-1])
             return [[cls(pieces=count) for count in counts]]
         rows, counts = split.rows(batch), [2]
-        most = min(rows, _MOST_MICRO_BATCHES if analysis.profile.simulated else _MOST_MEASURED_MICRO_BATCHES)
+        most = min(
+            rows // split.fewest_rows or 1,
+            _MOST_MICRO_BATCHES if analysis.profile.simulated else _MOST_MEASURED_MICRO_BATCHES,
+        )
         while counts[-1] < most:
             counts.append(min(most, max(counts[-1] + 1, int(counts[-1] * 1.2))))
         sizes = dict.fromkeys(math.ceil(rows / count) for count in counts)
@@ -65,17 +72,15 @@ class GradientAccumulation(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         split = usable_split(analysis)
-        hooks.assume(
-            self.name, "the gradient hooks", lambda: any(map(_torch.has_gradient_hooks, hooks.parameters))
-        )
-        hooks.has_modes |= split.needs_watching or _checks_path(analysis)
+        hooks.has_modes |= split.needs_watching or not split.inexact
         for block in analysis.blocks if split.needs_watching else ():
             if block.span is None and not analysis.reduces_to_scalar(block):
                 hooks.wrap(block, unwatched)
 
     def schedule(self, analysis: Analysis) -> MicroBatches:
         split = usable_split(analysis)
-        return MicroBatches(split, partial(self._count, split), checks_path=_checks_path(analysis))
+        guard = None if split.inexact else SplitGuard(split, compiles=analysis.compiles)
+        return MicroBatches(split, partial(self._count, split), guard)
 
     def for_sample(self, sample: Any, analysis: Analysis) -> Self:
         """Unequal micro-batches, no larger than the plan's."""
@@ -100,6 +105,7 @@ class GradientAccumulation(Strategy):
         by_count = any(isinstance(divisor, Count) for divisor in split.divisors)
         weights = "weighted by what the loss counts" if by_count else "weighted by rows"
         text = f"{count} micro-batches{size}, {'summed' if 'nothing' in split.divisors else weights}."
+        text += f" {split.logs} is set for each micro-batch." if split.logs else ""
         return f"{text} Inexact, as you allowed: {split.inexact}." if split.inexact else text
 
     def numerics(self, analysis: Analysis) -> Numerics:
@@ -107,10 +113,6 @@ class GradientAccumulation(Strategy):
         return (
             "inexact" if split.inexact else "other_random_draws" if split.draws_random else "reordered_sums"
         )
-
-
-def _checks_path(analysis: Analysis) -> bool:
-    return not (usable_split(analysis).inexact or analysis.compiles)
 
 
 def usable_split(analysis: Analysis) -> Split:

@@ -11,8 +11,11 @@ from leanstep.core.resources import Resource
 from leanstep.distributed.group import Group
 from leanstep.distributed.replicas import Replicas
 from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.optimizer_set import parts_of
+from leanstep.runtime.optimizer_traits import obstacle
 from leanstep.runtime.schedule import MicroBatches
 from leanstep.runtime.step import Step
+from leanstep.runtime.weak import weakly
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined, Strategy, rejected
 from leanstep.strategies.registry import strategies_of
@@ -29,8 +32,19 @@ def build_hooks(workload: Workload, plan: Plan, analysis: Analysis, backend: Bac
         with _blamed(strategy):
             if reason := conflict(strategy, strategies) or strategy.obstacle(analysis):
                 raise rejected(reason)
-            strategy.apply(hooks, analysis)
+            _apply(strategy, hooks, analysis)
     return hooks
+
+
+def _apply(strategy: Strategy, hooks: Hooks, analysis: Analysis) -> None:
+    """Apply it, with the checks that go with wrapping a block or with updating in parts."""
+    wrapped, in_parts = set(hooks.wrappers), hooks.update.in_parts
+    strategy.apply(hooks, analysis)
+    if blocks := [block for block in hooks.wrappers if block not in wrapped]:
+        hooks.assume(strategy.name, "the blocks' forward methods", weakly(Hooks.own_forwards, hooks, blocks))
+    if hooks.update.in_parts and not in_parts:
+        parts = parts_of(hooks.optimizer)
+        hooks.assume(strategy.name, "the optimizer's step or parameters", lambda: list(map(obstacle, parts)))
 
 
 def build_step(workload: Workload, plan: Plan, analysis: Analysis, backend: Backend) -> Step:

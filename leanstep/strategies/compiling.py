@@ -55,7 +55,7 @@ class Compile(Strategy):
                     *args, **kwargs
                 )
 
-            return unwatched(run) if hooks.reducer.count > 1 else run
+            return unwatched(run, always=True)
 
         for block in _repeated(analysis):
             hooks.wrap(block, partial(wrap, analysis.reduces_to_scalar(block)))

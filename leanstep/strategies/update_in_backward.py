@@ -47,7 +47,19 @@ class UpdateInBackward(Strategy):
         hooks.update.early |= set(early)
 
         hooks.assume(self.name, "the optimizer's hooks", lambda: has_step_hooks(hooks.optimizer))
+        modules = list(hooks.model.modules())
+        hooks.assume(
+            self.name, "the gradient hooks", lambda: _torch.has_backward_hooks(modules, hooks.parameters)
+        )
         taken: set[Tensor] = set()
+        aliases: dict[Tensor, int] = {}
+
+        def is_still_read(parameter: Tensor) -> bool:
+            """The graph may still hold a detached view of it, or a block that reads it is yet to rerun."""
+            unfinished = hooks.progress.still_read.values()
+            return _torch.aliases(parameter) > aliases[parameter] or any(
+                parameter in read for read in unfinished
+            )
 
         def update(parameter: Tensor) -> None:
             if parameter in taken:
@@ -58,6 +70,7 @@ class UpdateInBackward(Strategy):
                 complete
                 and hooks.progress.updater is not None
                 and parameter not in hooks.placement.weights_on_host
+                and not is_still_read(parameter)
             ):
                 taken.add(parameter)
                 hooks.progress.updater.take(parameter)
@@ -65,6 +78,7 @@ class UpdateInBackward(Strategy):
         @contextmanager
         def hooked() -> Iterator[None]:
             taken.clear()
+            aliases.update((parameter, _torch.aliases(parameter)) for parameter in early)
             handles = [p.register_post_accumulate_grad_hook(update) for p in early if p.requires_grad]
             try:
                 yield
@@ -84,6 +98,8 @@ def _obstacle(analysis: Analysis) -> str:
         return "clipping by the global norm needs every gradient before the first update"
     if workload.on_gradients is not None or has_step_hooks(workload.optimizer):
         return "your hook expects to see every gradient before the update"
+    if analysis.profile.has_backward_hooks:
+        return "a gradient hook could meet weights that have been updated already"
     if analysis.ranks > 1:
         return "the gradients have not been reduced across ranks yet"
     if analysis.profile.has_own_backward:

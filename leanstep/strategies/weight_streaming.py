@@ -89,6 +89,8 @@ class WeightStreaming(Strategy):
             hooks.wrap(block, lambda forward, block=block: partial(streamer.run, block, forward))  # type: ignore[misc]
             recomputation.add(block, analysis.effects(block))
             hooks.placement.weights_on_host.update(weights[block])
+        streamed = hooks.placement.weights_on_host
+        hooks.assume(self.name, "the gradient hooks", lambda: any(_torch.gradient_hooks(streamed)))
         if any(p.requires_grad for p in hooks.placement.weights_on_host):
             require_slices(analysis)
             hooks.update.in_parts = True

@@ -15,7 +15,7 @@ from leanstep.core.figures import Source
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Trace
 from leanstep.runtime.placement import move_model, move_state
-from leanstep.runtime.snapshot import preserved
+from leanstep.runtime.trials import preserved
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import fake_like, is_fake
 from leanstep.tracing.footprint import peak_bytes

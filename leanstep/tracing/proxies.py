@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from leanstep import _torch
 from leanstep.core.errors import TraceError
 from leanstep.core.trees import map_tensors
-from leanstep.runtime.attributes import Attributes, RandomState, global_generators, within_reach
-from leanstep.runtime.optimizer_state import extra_state, keep_tables, state_holders
+from leanstep.runtime.optimizer_state import keep_tables, state_holders
+from leanstep.runtime.trials import rewound
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import CPU, fake_like, view_on
 from leanstep.tracing.values import Values, is_small, proxy_storage
@@ -89,17 +89,13 @@ class Proxies:
         parameters = workload.parameters()
         if any(map(nn.parameter.is_lazy, parameters)):
             raise TraceError("The model has lazy layers with no shapes yet. Run one batch through it first.")
-        modules, others = workload.reachable()
-        attributes = Attributes(modules, [*others, *within_reach(workload.on_gradients)], parameters=True)
-        self._undo.callback(attributes.restore)
-        self._undo.callback(RandomState([*global_generators(CPU), *attributes.generators]).restore)
+        self._undo.enter_context(rewound(workload, CPU))
         buffers = list(workload.model.buffers())
         self._undo.enter_context(_torch.versions_kept([*parameters, *buffers]))
         for parameter in parameters:
             self.swap(parameter, keep_values=False)
         for buffer in buffers:
             self.swap(buffer, keep_values=True)
-        self._undo.callback(Attributes([], extra_state(workload.optimizer)).restore)
         self._undo.callback(keep_tables(workload.optimizer))
         for holder in state_holders(workload.optimizer):
             for key, state in holder.state.items():

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from leanstep.fit import randomness
-from leanstep.runtime.attributes import Attributes, find_generators, within_reach
+from leanstep.runtime.generators import find_generators
+from leanstep.runtime.reach import Reach
 
 
 def test_retry_and_resume_find_the_same_generators():
@@ -26,7 +27,7 @@ def test_retry_and_resume_find_the_same_generators():
         return settings, teacher
 
     modules = [*model.named_modules(), ("teacher", teacher)]
-    on_retry = Attributes(modules, within_reach(loss_fn)).generators
+    on_retry = Reach(modules, [loss_fn]).generators
     on_resume = randomness.module_generators(model) | randomness.reached_generators(model, loss_fn)
     assert set(on_retry) == set(on_resume.values()) == set(own)
 

@@ -1,5 +1,6 @@
 """Drop what a block saves for backward, and make it again from the block's inputs."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -13,9 +14,13 @@ from torch.autograd.graph import saved_tensors_hooks
 from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.faults import PlanViolation
+from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import CALL_SECONDS, Block, Forward
+from leanstep.runtime.bytecode import is_users
 from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.reach import Reach
 from leanstep.runtime.snapshot import Effects, Snapshot, SnapshotScope
+from leanstep.runtime.write_guard import at_risk, copied_on_write
 
 
 class Memo(Protocol):
@@ -69,17 +74,22 @@ class Recomputation:
         self.hooks, self.strategy, self.memo = hooks, strategy, memo
         self._calls: list[_Call] = []
         hooks.around_pass += [without_autocast_cache, self._micro_batch]
+        hooks.assume(strategy, "the hooks on all modules", lambda: bool(_torch.global_forward_hooks()))
 
     def add(self, block: Block, effects: Effects) -> None:
         scopes: list[SnapshotScope] = []
         inner = [module for module in block.modules() if module is not block.module]
         self.hooks.assume(self.strategy, "the forward hooks", lambda: _torch.count_forward_hooks(inner))
 
+        def find() -> Reach:
+            return Reach(block.named_modules(), parameters=not self.hooks.swaps_weights)
+
         def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
             if not torch.is_grad_enabled():
                 return forward(*args, **kwargs)
             if not scopes:  # not before the model has been placed
-                scopes.append(SnapshotScope(block.named_modules(), effects, self.hooks.backend.device))
+                scopes.append(SnapshotScope(find, effects, self.hooks.backend.device))
+            scopes[0].catch_up()
             self._calls.append(call := _Call(self, block, forward, scopes[0]))
             return call.run(args, kwargs)
 
@@ -139,8 +149,11 @@ class _Call:
 
         self._arguments = trees.map_leaves(keep, (args, kwargs))
         self._snapshot = Snapshot(self._scope, objects)
+        reach = self._scope.reach
+        self.hooks.progress.still_read[id(self)] = ChainMap(reach.weights, reach.tensors)
         try:
             with (
+                self._guarded(self._snapshot),
                 saved_tensors_hooks(self._pack, _unpack),
                 self._memo.recording() if self._memo else nullcontext(),
             ):
@@ -150,6 +163,16 @@ class _Call:
             if not self.open_slots:
                 self.forget()
 
+    def _guarded(self, snapshot: Snapshot) -> AbstractContextManager[None]:
+        """The block may begin to write to a tensor that was too large to copy in case."""
+        if (
+            tracer.simulated()
+            or Resource.OPERATORS in self.hooks.claims
+            or not (tensors := at_risk(snapshot))
+        ):
+            return nullcontext()
+        return copied_on_write(tensors, list(filter(None, (snapshot, self.hooks.progress.snapshot))))
+
     def _keep(self, tensor: Tensor) -> _Input:
         value = tensor.detach()
         if self._scope.effects.inputs:
@@ -157,6 +180,8 @@ class _Call:
         if tensor.grad_fn is not None:
             tracer.label(value, "activations")
         if outer := _torch.saved_tensor_hooks():  # an input is saved as any other tensor would be
+            if is_users(getattr(outer[0], "__module__", None)):
+                raise self._violation("runs under your hooks on saved tensors, which would not see its own")
             return _Input(partial(outer[1], outer[0](value)), tensor.requires_grad)
         self._versions.append((value, _torch.version(value)))
         return _Input(lambda: value, tensor.requires_grad)
@@ -169,6 +194,7 @@ class _Call:
     def forget(self) -> None:
         self._arguments = self._snapshot = self._memo = None
         self._versions = []
+        self.hooks.progress.still_read.pop(id(self), None)
 
     def recompute(self) -> None:
         if self._snapshot is None or self.running:
@@ -203,6 +229,8 @@ class _Call:
             self._forward(*args, **kwargs)
         if remaining:
             raise self._violation("took another path when it was run again")
+        if self.hooks.progress.own_backward:
+            self.hooks.progress.still_read.pop(id(self), None)
 
     def _remade_arguments(self) -> Any:
         tensors: dict[_Input, Tensor] = {}

@@ -17,7 +17,7 @@ from leanstep import _torch
 from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
 from leanstep.core.trees import flat_tensors
-from leanstep.runtime.attributes import RandomState, torch_generators
+from leanstep.runtime.generators import RandomState, torch_generators
 from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.recomputation.blocks import without_autocast_cache
 from leanstep.strategies.recomputation.segments import (

@@ -11,7 +11,7 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core import tracer
 from leanstep.core.trees import flat_tensors
-from leanstep.runtime.attributes import RandomState
+from leanstep.runtime.generators import RandomState
 
 
 class Diverged(Exception):

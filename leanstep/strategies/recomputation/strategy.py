@@ -13,8 +13,8 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.core import tracer
 from leanstep.core.resources import Resource
 from leanstep.core.trees import flat_tensors
-from leanstep.runtime.attributes import RandomState, torch_generators
 from leanstep.runtime.blocks import Block
+from leanstep.runtime.generators import RandomState, torch_generators
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted
 from leanstep.strategies.recomputation.blocks import Recomputation, recomputed_modules

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 
-from leanstep.strategies import compiling
+from leanstep.runtime import eager
 from tests import models
 from tests.plain import lean, plain
 
@@ -29,7 +29,7 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     yield found
-    compiling._compiled.cache_clear()
+    eager._compiled.cache_clear()
     torch.compiler.reset()
 
 

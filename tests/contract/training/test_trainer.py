@@ -64,6 +64,8 @@ def test_clipping_schedulers_groups_and_edits_by_hand(plan, recwarn):
 
 
 class Lion(torch.optim.Optimizer):
+    elementwise = True
+
     def __init__(self, parameters, lr=1e-3):
         super().__init__(parameters, {"lr": lr})
 

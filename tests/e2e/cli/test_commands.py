@@ -244,3 +244,11 @@ def test_verbose_shows_the_childs_log_and_the_traceback(command):
     assert all(
         parse([*words, "-v"]).verbose for words in (["cards"], ["init"], ["show", "a"], ["bench", "a"])
     )
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full and a POSIX shell")
+@pytest.mark.parametrize(("redirection", "words"), [(">/dev/full", "No space left"), (">&-", "is closed")])
+def test_output_that_cannot_be_written_is_not_called_a_bug(redirection, words):
+    line = ["sh", "-c", f'"$0" -m leanstep cards {redirection}', sys.executable]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, timeout=60)
+    assert done.returncode == 2 and words in done.stderr and len(done.stderr.splitlines()) == 1

@@ -1,0 +1,84 @@
+"""What a function's code mentions, read from its bytecode, and whose code it is."""
+
+import dis
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from itertools import pairwise
+from types import CodeType
+
+from leanstep.core.frames import Author, author, package_of
+
+_VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE")
+_WRITING_KEYWORDS = ("out", "inplace")
+
+
+@dataclass(frozen=True)
+class Mentions:
+    names: frozenset[str]  # of attributes and globals, and text that getattr might be given
+    globals: tuple[str, ...]  # read or assigned
+    assigned: frozenset[str]  # those of the globals that it may create
+    appended: frozenset[str]  # variables and attributes whose `append` it calls
+    used: frozenset[str]  # those that it does anything else with
+    writes: bool  # it has the syntax to change a tensor in place
+
+
+@lru_cache(maxsize=4096)
+def mentions(code: CodeType) -> Mentions:
+    """Read a function's code, with the functions and comprehensions inside it."""
+    codes = list(_nested(code))
+    instructions = [i for part in codes for i in dis.get_instructions(part) if i.opname != "EXTENDED_ARG"]
+    constants = (constant for part in codes for constant in part.co_consts)
+    items = (item for value in constants for item in (value if type(value) is tuple else (value,)))
+    texts = {item for item in items if type(item) is str and item.isidentifier()}
+    names = {name for part in codes for name in part.co_names}
+    assigned = {i.argval for i in instructions if i.opname in ("STORE_GLOBAL", "DELETE_GLOBAL")}
+    loaded = {i.argval for i in instructions if i.opname == "LOAD_GLOBAL"}
+    appended: set[str] = set()
+    used = set(texts)
+    for instruction, following in pairwise(instructions):
+        if instruction.opname in (*_VARIABLE_LOADS, *_ATTRIBUTE_LOADS):
+            appends = following.opname in _ATTRIBUTE_LOADS and following.argval == "append"
+            (appended if appends else used).add(instruction.argval)
+    writes = (
+        any(name.endswith("_") and not name.startswith("__") for name in names)
+        or not texts.isdisjoint(_WRITING_KEYWORDS)
+        or any(i.opname in _ITEM_STORES for i in instructions)
+        # `x += y` on a local variable is most often a residual. If it is not, a version counter shows it.
+        or any(
+            _is_augmented(i) and ("data" in names or "FAST" not in j.opname)
+            for i, j in pairwise(instructions)
+        )
+        or any(i.opname == "STORE_ATTR" and i.argval == "data" for i in instructions)
+    )
+    return Mentions(
+        frozenset(names | texts),
+        tuple(sorted(loaded | assigned)),
+        frozenset(assigned),
+        frozenset(appended),
+        frozenset(used),
+        writes,
+    )
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _is_augmented(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_OP" and instruction.argrepr.endswith("=")
+
+
+@cache
+def is_users(module: str | None) -> bool:
+    """Whether the Python module of that name is the user's own, and not an installed library."""
+    path = getattr(sys.modules.get(module or ""), "__file__", None)
+    if not path:  # built in, or typed into a notebook
+        return package_of(module) not in (*sys.stdlib_module_names - {"__main__"}, "torch", "numpy")
+    return author(module, path) is Author.USER

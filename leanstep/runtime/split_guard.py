@@ -1,0 +1,108 @@
+"""Checks on each step that what made a split exact still holds."""
+
+from typing import Any
+
+from torch import Tensor
+
+from leanstep import _torch
+from leanstep.core.faults import PlanViolation
+from leanstep.core.frames import Line, where
+from leanstep.core.resources import Resource
+from leanstep.runtime.code_path import CodePath, KnownPaths
+from leanstep.runtime.generators import RandomState, outside_torch
+from leanstep.runtime.passes import Passes
+from leanstep.runtime.python_state import Change, Follower, PythonState
+from leanstep.runtime.splitting import Split
+
+
+class SplitGuard:
+    """The micro-batches of a step must run known code, and leave Python's state as one pass would.
+
+    A plan's first step is the one that was traced, so its calls become the known ones.
+    """
+
+    def __init__(self, split: Split, *, compiles: bool) -> None:
+        self.split, self.known = split, KnownPaths()
+        self._compiles, self._has_run = compiles, False
+        self._follower: Follower | None = None
+        self._state: PythonState | None = None
+        self._tensors: list[Tensor] = []
+        self._versions: list[int] = []
+        self._random = RandomState([])
+        self._graphs = 0
+        self._numbers: dict[int, list[tuple[Line, float]]] = {}  # by the number of rows
+
+    def skip(self) -> None:
+        """A step has run whole. The next may not be the one that was traced."""
+        self._has_run = True
+
+    def begin(self, passes: Passes) -> None:
+        self._follower = self._follower or Follower(passes.reach)
+        self._take_state()
+        reach = self._follower.reach
+        if _torch.has_backward_hooks(reach.modules, passes.hooks.parameters):
+            raise _violation("a gradient hook would see each micro-batch on its own")
+        self._tensors = [*reach.tensors, *(reach.weights if reach.has_weights else ())]
+        self._versions = list(map(_torch.version, self._tensors))
+        self._random = RandomState(outside_torch(reach.generators))
+        self._graphs = _torch.compiled_graphs() if self._compiles else 0
+        self._numbers = {}
+
+    def _take_state(self) -> None:
+        assert self._follower is not None
+        self._follower.catch_up()
+        self._state = self._follower.state()
+
+    def path(self, index: int, micro_batch: Any) -> CodePath | None:
+        """What follows this micro-batch. One stands for all, unless values of the batch reach Python."""
+        split, learns = self.split, not self._has_run
+        if index > learns and not split.reads_values:  # the second may find caches that the first has filled
+            return None
+        return CodePath(
+            self.known, micro_batch, split.rows(micro_batch), learns=learns, probed=bool(split.doubt)
+        )
+
+    def after_forward(
+        self, index: int, path: CodePath | None, loss: Tensor, rows: int, *, last: bool
+    ) -> None:
+        if path is not None:
+            path.end(loss)
+            if self.split.reads_values:
+                self._compare_numbers(path, rows)
+            if not index and (changes := self._changes()):
+                for change in changes:
+                    path.require(("sets", change.name), (None, 0))
+                self._take_state()
+        if last:
+            self._end()
+
+    def _compare_numbers(self, path: CodePath, rows: int) -> None:
+        counts = {line for line, _ in self.split.read_counts}
+        numbers = [(line, number) for line, number in path.numbers if line not in counts]
+        for (line, first), (other, second) in zip(
+            self._numbers.setdefault(rows, numbers), numbers, strict=False
+        ):
+            if line == other and first != second and self.split.splitter is None:
+                raise _violation(f"a number {where(line)} differs from one micro-batch to the next")
+
+    def _end(self) -> None:
+        """After the last forward pass, and so before any weight can change."""
+        for change in self._changes():
+            if change.name not in self.split.rebinds or not isinstance(change.after, Tensor):
+                raise _violation(f"{change.name} changes in each forward pass")
+        if list(map(_torch.version, self._tensors)) != self._versions:
+            raise _violation("the forward pass changes a buffer or a weight")
+        if self._random.advanced():
+            raise _violation("the step draws from Python's or NumPy's generator")
+        if self._has_run and self._compiles and _torch.compiled_graphs() != self._graphs:
+            raise _violation("compiled code takes a path that has not been traced")
+        self._has_run = True
+
+    def _changes(self) -> list[Change]:
+        assert self._state is not None
+        reach = self._state.reach
+        return [c for c in self._state.changes() if not (self.split.logs and reach.is_log(c.home))]
+
+
+def _violation(reason: str) -> PlanViolation:
+    return PlanViolation(Resource.BATCH, reason)

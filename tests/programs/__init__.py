@@ -1,0 +1,1 @@
+"""Random training programs whose behaviour changes as they run. They use the public interface only."""
