@@ -1,5 +1,6 @@
 """Planning without training."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 from leanstep.backends.select import backend_for, resolve_device, resolve_hardware
+from leanstep.core import progress
 from leanstep.core.errors import UsageError
 from leanstep.core.figures import BenchRow, Verification
 from leanstep.core.hardware import Hardware
@@ -19,6 +21,7 @@ from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import alone, explain_loop, timed_footprint
 from leanstep.reporting.full import full_report
 from leanstep.reporting.report import Report
+from leanstep.runtime.splitting import Split
 from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
 from leanstep.strategies.base import Declined
 from leanstep.strategies.registry import STRATEGIES, claims
@@ -39,6 +42,8 @@ def plan(
     max_grad_norm: float | None = None,
     split_batch: SplitBatch | None = None,
     allow_inexact_split: bool = False,
+    compile: bool = False,
+    on_gradients: Callable[[Any], None] | None = None,
 ) -> Report:
     """Report what `LeanTrainer` would do with this batch. Nothing is trained, and nothing is changed.
 
@@ -56,10 +61,14 @@ def plan(
         max_grad_norm: The norm that gradients would be clipped to.
         split_batch: Called as `split_batch(batch, pieces)`, for a batch that has no rows to split by.
         allow_inexact_split: Allow micro-batches even where they change the result.
+        compile: Allow `torch.compile` on repeated blocks.
+        on_gradients: The trainer's hook. It is not called here, but it rules out updates during backward.
     """
     if batch is None:
         raise UsageError("Planning needs one batch, to see its shapes. Pass batch=next(iter(loader)).")
-    workload = checked(Workload(model, optimizer, loss_fn or default_loss, batch, max_grad_norm, split_batch))
+    workload = checked(
+        Workload(model, optimizer, loss_fn or default_loss, batch, max_grad_norm, split_batch, on_gradients)
+    )
     return plan_workload(
         workload,
         resolve_hardware(device, gpu, model),
@@ -68,6 +77,7 @@ def plan(
         host_memory=host_memory,
         ranks=gpus,
         allow_inexact_split=allow_inexact_split,
+        compile=compile,
         where=None if gpu else resolve_device(device, model),
     )
 
@@ -84,18 +94,30 @@ def plan_workload(
     own_micro_batch: int | None = None,
     allow_inexact_split: bool = False,
     where: torch.device | None = None,
+    compile: bool = False,
 ) -> Report:
     """`baseline` is a script's own loop, which then stands in for the textbook one."""
     options = Options(
-        mixed_precision, allow_inexact_split, ranks=ranks, explains=True, own_micro_batch=own_micro_batch
+        mixed_precision,
+        allow_inexact_split,
+        verify=True,
+        compile=compile,
+        ranks=ranks,
+        explains=True,
+        own_micro_batch=own_micro_batch,
     )
     backend = backend_for(hardware, where)
     limits = resolve_limits(budget, host_memory, backend)
-    planner = Planner(checked(workload), backend, options)
-    report = full_report(planner, planner.decide(limits, {}), baseline)
+    with progress.shown():
+        planner = Planner(checked(workload), backend, options)
+        decision = planner.decide(limits, {})
+        report = full_report(planner, decision, baseline)
     report.verification = Verification(
         "unverified", "Planning uses no data. The trainer verifies on its first batch."
     )
+    split = planner.predictor.analysis.split if claims(decision.plan, Resource.BATCH) else None
+    if decision.fits and isinstance(split, Split) and split.doubt:
+        report.condition = f"It fits if verification on real data confirms the split: {split.doubt}."
     return report
 
 
@@ -119,7 +141,9 @@ def bench_plans(
 ) -> list[BenchRow]:
     """The baseline, each usable strategy alone, and the chosen plan, each with its prediction."""
     planner = Planner(
-        workload, backend_for(hardware), Options(mixed_precision, own_micro_batch=own_micro_batch)
+        workload,
+        backend_for(hardware),
+        Options(mixed_precision, verify=True, own_micro_batch=own_micro_batch),
     )
     chosen = Plan.load(report.plan)
     base, source = planner.start, planner.predictor.context.source

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 os.environ["LEANSTEP_STRICT"] = "1"  # leanstep's own bugs raise, and are not worked round
+os.environ["LEANSTEP_CACHE"] = "0"  # no test may depend on the ones before it
 # Test workers already fill the cores.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -23,6 +23,7 @@ from leanstep.runtime.snapshot import Effects
 from leanstep.runtime.splitting import Split
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.context import TracingContext
+from leanstep.tracing.footprint import peak_bytes
 
 T = TypeVar("T")
 
@@ -47,18 +48,25 @@ class Analysis:
         if dtype := DTYPES.get(self.options.mixed_precision):
             hooks.around_forward.append(partial(torch.autocast, hooks.backend.device.type, dtype))
         with self.context.traced(replace(self.workload, batch=batch)) as traced:
-            yield DryRun(self.workload, hooks, Passes(hooks, self.workload.loss_fn), traced.batch)
+            yield DryRun(
+                self.workload, hooks, Passes(hooks, self.workload.loss_fn), traced.batch, traced.trace
+            )
 
     @cached_property
     def profile(self) -> ForwardProfile:
         try:
-            with self.dry_run(self.workload.batch) as run:
-                return profile_forward(run)
+            return self._profile(sees_saves=True)
         except Exception as error:
             if not _torch.refuses_saved_tensor_hooks(error):
                 raise
+        return self._profile(sees_saves=False)
+
+    def _profile(self, *, sees_saves: bool) -> ForwardProfile:
         with self.dry_run(self.workload.batch) as run:
-            return profile_forward(run, sees_saves=False)
+            profile = profile_forward(run, sees_saves=sees_saves)
+            trace = run.trace()
+        profile.peak_bytes = peak_bytes(trace, self.hardware) + trace.uncertain_bytes
+        return profile
 
     @cached_property
     def partitioner(self) -> Partitioner:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from leanstep.core.trace import Trace
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.passes import Passes
 from leanstep.runtime.workload import Workload
@@ -18,6 +19,7 @@ class DryRun:
     hooks: Hooks
     passes: Passes
     batch: Any
+    trace: Callable[[], Trace]
 
 
 DryRuns = Callable[[Any], AbstractContextManager[DryRun]]  # opens one for a batch

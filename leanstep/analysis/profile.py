@@ -72,6 +72,7 @@ class ForwardProfile:
     has_own_backward: bool = False  # loss_fn itself accumulates gradients
     operators: set[str] = field(default_factory=set)
     dimensions: set[int] = field(default_factory=set)
+    peak_bytes: int = 0  # of both passes, with each gradient freed at once
 
     def effects(self, calls: Iterable[Call] | None = None) -> Effects:
         """What these calls change, or the whole pass."""

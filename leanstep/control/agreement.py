@@ -13,7 +13,8 @@ from leanstep.core.figures import Verification
 from leanstep.core.plans import Plan
 from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
-from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.decision import Decision
+from leanstep.planner.planner import Planner
 from leanstep.planner.verify import verify
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined

@@ -8,6 +8,7 @@ from leanstep.backends.backend import Backend, bytes_on, why_measured
 from leanstep.control import agreement
 from leanstep.control.job import Job
 from leanstep.control.lessons import Lessons
+from leanstep.core import progress
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import Failure, PlanViolation, tolerate
 from leanstep.core.figures import Verification
@@ -15,8 +16,9 @@ from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.core.resources import Resource
 from leanstep.planner.budget import Limits, least
+from leanstep.planner.decision import Decision
 from leanstep.planner.measure import held_tensors
-from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.planner import Planner
 from leanstep.planner.verify import verify
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
@@ -77,6 +79,7 @@ class Chooser:
         """Compare the plan with the plain step on real data, unless that has been done for its parts."""
         job, lessons, train = self._job, self._lessons, planner.options.train
         if self._options.verify and not lessons.is_verified(decision.plan, train):
+            progress.say("verifying the plan on real data")
             if self._options.ranks > 1:
                 result = agreement.verify_on_rank(job, lessons, planner, decision, batch)
             else:

@@ -20,12 +20,14 @@ from leanstep.control.job import Job, SingleProcess
 from leanstep.control.lessons import Lessons
 from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape, grown
 from leanstep.control.record import Record, refusal
+from leanstep.core import progress
 from leanstep.core.faults import Failure, is_out_of_memory, logger
 from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.planner.budget import Limits
+from leanstep.planner.decision import Decision
 from leanstep.planner.measure import held_tensors
-from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import summary
 from leanstep.reporting.platform import weight_findings
 from leanstep.reporting.report import DoesNotFitError
@@ -41,7 +43,6 @@ from leanstep.runtime.workload import Workload
 from leanstep.runtime.zero_grad import call_own_zero_grad
 from leanstep.strategies.build import build_step
 from leanstep.strategies.registry import claimant, precision_of
-from leanstep.tracing.context import outline
 from leanstep.units import format_size
 
 _MOST_FAILED_STEPS, _MOST_FAILURES_OF_ONE_PLAN = 8, 3
@@ -144,7 +145,7 @@ class Controller:
 
     def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> CachedPlan | Failure:
         self._arranged = None  # verification may move things
-        with self._job.as_whole():
+        with self._job.as_whole(), progress.shown():
             planned, planner, decision, failure = self._choose(batch, shape, train, headroom)
             if failure is not None:
                 return failure
@@ -189,15 +190,11 @@ class Controller:
     def _stand_ins(self, batch: Any, shape: Shape, headroom: bool) -> Iterator[tuple[Any, Shape]]:
         """What to plan for, and the shape that each covers: room to grow, the largest rank's, the batch."""
         if not self.chooser.needs_values:
-            largest = grown(batch, shape)
-            stretched = self._plans.stretched(outline(largest), shape) if headroom else None
-            stretches, grows = zip(
-                *self._job.gather("planning", (stretched is not None, largest is not batch)), strict=True
-            )
-            if all(stretches):
-                yield stretched, Shape.of(stretched, shape.kind[0])
-            if any(grows):
-                yield largest, shape
+            for wanted in [*(self._plans.headroom(shape) if headroom else ()), shape]:
+                larger = grown(batch, wanted)
+                grows = self._job.gather("planning", larger is not batch)
+                if any(grows) if wanted is shape else all(grows):
+                    yield larger, wanted
         yield batch, shape
 
     def _announce(self, planner: Planner, decision: Decision) -> None:

@@ -2,6 +2,8 @@
 
 import math
 import zlib
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,8 @@ from leanstep.strategies.registry import STRATEGIES
 from leanstep.tracing.context import outline, resized
 
 _GROWTH = 1.25  # between the sizes that are planned for
+_NEAR, _FAR = 1.4, 4  # ratios of volume
+_PATIENCE = 3  # from the fourth plan on, each waits for this many times more steps than the last
 _MOST_TENSORS = 32  # beyond this a batch is a list of rows, and only its total size counts
 
 
@@ -54,6 +58,10 @@ class Shape:
     def volume(self) -> int:
         return max(1, sum(map(math.prod, self.sizes)))
 
+    def combined(self, other: "Shape", combine: Callable[[int, int], int]) -> "Shape":
+        pairs = zip(self.sizes, other.sizes, strict=False)
+        return Shape(self.kind, tuple(tuple(map(combine, mine, theirs)) for mine, theirs in pairs))
+
     def holds(self, other: "Shape") -> bool:
         pairs = (
             pair for a, b in zip(self.sizes, other.sizes, strict=False) for pair in zip(a, b, strict=False)
@@ -78,46 +86,57 @@ class CachedPlan:
 
 
 class PlanCache:
+    """One plan holds every size seen so far. Smaller sizes get plans of their own if they keep coming."""
+
     def __init__(self) -> None:
         self._entries: list[CachedPlan] = []
-        self._seen: dict[Any, Shape] = {}  # the first of each kind
+        self._largest: dict[Any, Shape] = {}  # by kind: each axis's largest size, with room to grow
+        self._made: Counter[Any] = Counter()
+        self._waits: Counter[Shape] = Counter()  # steps run under a plan for much larger batches
 
     def find(self, shape: Shape) -> CachedPlan | None:
         holding = (entry for entry in self._entries if entry.shape.holds(shape))
         entry = min(holding, key=lambda entry: entry.shape.volume, default=None)
-        near = entry is not None and entry.shape.volume <= shape.volume * _GROWTH**1.5
-        return entry if entry is not None and (near or not entry.costs_time) else None
+        if entry is None or not entry.costs_time or entry.shape.volume <= shape.volume * _NEAR:
+            return entry
+        rounded = self._rounded(shape)
+        if entry.shape.volume <= rounded.volume * _GROWTH:
+            return entry
+        self._waits[rounded] += 1
+        return entry if self._waits[rounded] < _PATIENCE ** (self._made[shape.kind] - 3) else None
 
     def add(self, entry: CachedPlan) -> None:
         self._entries = [other for other in self._entries if other.shape != entry.shape] + [entry]
+        self._made[entry.shape.kind] += 1
 
     def clear(self) -> None:
         self._entries.clear()
 
-    def stretched(self, batch: Any, shape: Shape) -> Any:
-        """The batch with each axis that has varied rounded up, or None if there is nothing to round."""
-        first = self._seen.setdefault(shape.kind, shape)
-        tensors = trees.tensors_in(batch)
-        if (
-            first == shape
-            or len(tensors) != len(shape.sizes)
-            or any(t.layout != torch.strided for t in tensors)
-        ):
-            return None
-        earlier = iter(first.sizes)
+    def headroom(self, shape: Shape) -> list[Shape]:
+        """Larger shapes that are worth planning for in its place, the largest first."""
+        before = self._largest.setdefault(shape.kind, shape)
+        if list(map(len, before.sizes)) != list(map(len, shape.sizes)):
+            return []
+        largest = self._largest[shape.kind] = shape.combined(
+            before, lambda size, most: most if size <= most else _round_up(size)
+        )
+        is_held = any(entry.shape.holds(shape) for entry in self._entries)
+        # Where long batches have few rows, the largest of both would be far from any real batch.
+        is_likely = largest.volume <= _FAR * max([shape.volume, *(e.shape.volume for e in self._entries)])
+        wanted = [largest] * (is_likely and not is_held) + [self._rounded(shape)]
+        return [other for other in dict.fromkeys(wanted) if other != shape]
 
-        def stretch(tensor: Tensor) -> Tensor:
-            for axis, (size, before) in enumerate(zip(tensor.shape, next(earlier), strict=True)):
-                if size and size != before:
-                    rounded = math.ceil(_GROWTH ** math.ceil(math.log(size, _GROWTH)))
-                    tensor = resized(tensor, axis, min(rounded, before) if size < before else rounded)
-            return tensor
+    def _rounded(self, shape: Shape) -> Shape:
+        largest = self._largest.get(shape.kind, shape)
+        return shape.combined(largest, lambda size, most: max(size, min(_round_up(size), most)))
 
-        return trees.map_tensors(stretch, batch)
+
+def _round_up(size: int) -> int:
+    return size and math.ceil(_GROWTH ** math.ceil(math.log(size, _GROWTH)))
 
 
 def grown(batch: Any, shape: Shape) -> Any:
-    """For tracing only: the batch at another rank's sizes. Itself if it has those, or cannot grow."""
+    """For tracing only: the batch at larger sizes. Itself if it has those, or cannot grow."""
     tensors = trees.tensors_in(batch)
     sizes = tuple(tuple(tensor.shape) for tensor in tensors)
     if sizes == shape.sizes or list(map(len, sizes)) != list(map(len, shape.sizes)):

@@ -7,8 +7,9 @@ from dataclasses import replace
 from leanstep import _torch
 from leanstep.core.figures import Footprint, Verification
 from leanstep.core.resources import Resource
+from leanstep.planner.decision import Decision
 from leanstep.planner.measure import highest
-from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import timed_footprint, unusable
 from leanstep.reporting.full import full_report
 from leanstep.reporting.report import DoesNotFitError, Report

@@ -30,6 +30,7 @@ class Allocation:
     module: str = ""
     source: str = ""
     optional: bool = False  # scratch memory that the kernel does without when memory is short
+    last_read: int = -1  # in the forward pass, as a count of autograd's nodes. Only a marked step has it
 
 
 @dataclass(slots=True)
@@ -65,6 +66,8 @@ class Note:
     signal      a token, marking this point on the current stream
     wait        a token that the current stream waits for
     busy        seconds for which a collective occupies the current stream
+    tensors     what they are, and their allocations: the edges of a module's call, or a gradient
+    node        the number of the autograd node that runs from here on
     host        seconds of Python work that no operator shows
     """
 

@@ -1,5 +1,6 @@
 """How a running step tells an observer what tensors alone do not show. Free when nobody observes."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
@@ -23,45 +24,59 @@ class Observer(Protocol):
     def is_on_host(self, tensor: torch.Tensor) -> bool: ...
 
 
-# Not thread-local: on CUDA the backward pass has its own thread.
-_observer: Observer | None = None
+class _Observers(threading.local):
+    """A simulation belongs to its thread. Real tensors' observer is shared: CUDA's backward has a thread."""
+
+    shared: Observer | None = None
+    own: Observer | None = None
+
+
+_observers = _Observers()
+
+
+def _observer() -> Observer | None:
+    return _observers.own or _Observers.shared
 
 
 @contextmanager
 def observed_by(observer: Observer | None) -> Iterator[None]:
-    global _observer
-    previous, _observer = _observer, observer
+    own, shared = _observers.own, _Observers.shared
+    is_shared = not (observer.simulated if observer is not None else own)
+    _observers.own = None if is_shared else observer
+    _Observers.shared = observer if is_shared else shared
     try:
         yield
     finally:
-        _observer = previous
+        _observers.own = own
+        if is_shared:
+            _Observers.shared = shared
 
 
 def simulated() -> bool:
-    return _observer is not None and _observer.simulated
+    return _observers.own is not None
 
 
 def note(kind: str, value: Any = None) -> None:
-    """See `leanstep.trace.Note` for the kinds."""
-    if _observer is not None:
-        _observer.note(kind, value)
+    """See `leanstep.core.trace.Note` for the kinds."""
+    if (observer := _observer()) is not None:
+        observer.note(kind, value)
 
 
 def label(tensor: torch.Tensor, category: Category) -> torch.Tensor:
-    if _observer is not None:
-        _observer.label(tensor, category)
+    if (observer := _observer()) is not None:
+        observer.label(tensor, category)
     return tensor
 
 
 def put_on_host(tensor: torch.Tensor) -> torch.Tensor:
     """Say that this tensor's storage has been host memory ever since it was allocated."""
-    if _observer is not None:
-        _observer.put_on_host(tensor)
+    if (observer := _observer()) is not None:
+        observer.put_on_host(tensor)
     return tensor
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
-    return _observer is not None and _observer.is_on_host(tensor)
+    return (observer := _observer()) is not None and observer.is_on_host(tensor)
 
 
 def alike(items: Sequence[T]) -> Iterator[T]:

@@ -1,20 +1,24 @@
 """Decide on a plan for one workload and one set of limits."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import cache as once
+from functools import cached_property, partial
 
-from leanstep.backends.backend import Backend, why_measured
+from leanstep.backends.backend import Backend, size_of, why_measured
+from leanstep.core import progress
 from leanstep.core.errors import TraceError, UsageError
 from leanstep.core.faults import first_sentence, is_out_of_memory, tolerate
 from leanstep.core.options import Options
-from leanstep.core.plans import Plan
+from leanstep.core.plans import Plan, Settings
 from leanstep.core.resources import Resource
 from leanstep.core.trace import Trace
+from leanstep.planner import cache
 from leanstep.planner.budget import Limits
+from leanstep.planner.decision import Decision
+from leanstep.planner.estimator import Estimator
 from leanstep.planner.predictor import Outcome, Predictor
-from leanstep.planner.search import EFFORT, Candidates, Search
-from leanstep.planner.sharding import search_across_ranks
+from leanstep.planner.selection import Selection
 from leanstep.runtime.optimizer_traits import optimizer_traits
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
@@ -23,20 +27,10 @@ from leanstep.tracing.allocator import ROOMY, replay, runs_under, smallest_cap
 from leanstep.tracing.context import MeasuringContext, TracingContext
 from leanstep.tracing.fakes import is_fake
 from leanstep.tracing.footprint import safety_margin
+from leanstep.units import MIB
 
 _EXPANDABLE, _COMPILE = claimant(Resource.ALLOCATOR), claimant(Resource.OPERATORS)
-_MOST_CORRECTIONS = 4
-
-
-@dataclass(frozen=True)
-class Decision:
-    plan: Plan
-    fits: bool
-    limits: Limits
-    trace: Trace
-    need: int  # bytes of budget that the plan takes, margin included
-    declined: Mapping[str, Declined] = field(default_factory=dict)
-    is_given: bool = False  # the user chose the plan
+_SEGMENTS = 256 * MIB  # more than the allocator's rounding and the libraries' workspaces take
 
 
 class Planner:
@@ -46,16 +40,46 @@ class Planner:
         self.start = requested(options)  # what the report's rows are compared with
         self.base = without(self.start, Resource.BATCH)  # what every plan has
         self.assumptions: list[str] = []
-        self._effort = EFFORT
-        self._offers: dict[str, list[Candidates] | Declined] = {}
+        self._offers: dict[str, list[list[Settings]] | Declined] = {}
         self._traits = optimizer_traits(workload.optimizer, backend.device)
         self.predictor = Predictor(workload, TracingContext(hardware), self._traits, options)
+        self.estimator = Estimator(self.predictor)
+        self._baseline: Trace | None = None
+        self._has_baseline = False
+        progress.say("tracing the plain step")
+        if options.explains or not self._runs_without_data():
+            self._record_baseline()
+
+    def _runs_without_data(self) -> bool:
+        """Tell from the profile, which every plan needs, so that the baseline can wait until it is needed."""
+        analysis = self.predictor.analysis
+        if why_measured(self.hardware) or self._traits.unsliceable or not self.estimator.is_usable:
+            return False
+        try:
+            obstacles = [strategy.obstacle(analysis) for strategy in strategies_of(self.base)]
+            return not any(obstacles) and bool(analysis.profile.gradient_order)
+        except Exception as error:
+            tolerate(error, "Profiling the plain step")
+            return False
+
+    @property
+    def baseline(self) -> Trace | None:
+        """The textbook loop. None if it was measured, and ran out of memory."""
+        if not self._has_baseline:
+            self._record_baseline()
+        return self._baseline
+
+    def _record_baseline(self) -> None:
+        workload, backend, hardware = self.predictor.workload, self.backend, self.hardware
+        self._has_baseline, options = True, self.options
         try:
             if why := why_measured(hardware):
                 raise TraceError(f"{why}.")
-            self.baseline: Trace | None = self.predictor.trace(
-                self.base, textbook=True, attribute=options.explains
+            recording = self.predictor.recording(
+                self.base, steps=2 * options.explains, attribute=options.explains
             )
+            self.estimator.add(self.base, recording)
+            self._baseline = recording.trace
         except Declined as declined:
             raise self._unusable_precision(declined) from None
         except UsageError:
@@ -91,14 +115,14 @@ class Planner:
             f"The step needs data, so real steps were measured and undone: {first_sentence(cause)}"
         )
         self.predictor = Predictor(workload, MeasuringContext(backend), self._traits, self.options)
+        self.estimator = Estimator(self.predictor)
         try:
-            self.baseline = self.predictor.trace(self.base, textbook=True)
+            self._baseline = self.predictor.trace(self.base, textbook=True)
         except Declined as declined:
             raise self._unusable_precision(declined) from None
         except Exception as error:
             if not is_out_of_memory(error):
                 raise error from None
-            self.baseline = None
             self.assumptions.append("The plain loop ran out of memory, so its figures are those of the plan.")
 
     @property
@@ -114,15 +138,16 @@ class Planner:
         tensors = {t for m in modules if m not in own for t in (*m.parameters(False), *m.buffers(False))}
         return sum(tensor.nbytes for tensor in tensors if not tensor.is_cpu)
 
-    def offer(self, name: str) -> list[Candidates] | Declined:
+    def offer(self, name: str) -> list[list[Settings]] | Declined:
         """The strategy's settings, or why it has none."""
         if name not in self._offers:
             self._offers[name] = self._offer(name)
         return self._offers[name]
 
-    def _offer(self, name: str) -> list[Candidates] | Declined:
+    def _offer(self, name: str) -> list[list[Settings]] | Declined:
         if Resource.RANKS in STRATEGIES[name].claims and self.options.ranks > 1 and self.is_measured:
             return Declined("Its memory can be predicted only for a step that runs without data.")
+        progress.say(f"looking at {name}")
         try:
             candidates = STRATEGIES[name].candidates(self.predictor.analysis)
         except Declined as declined:
@@ -142,99 +167,104 @@ class Planner:
         base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
         declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
         if self.options.compile or self.options.ranks > 1:  # weighing ranks takes hooks, even with room
-            base = self._compiled(base)
-        withheld, self._effort = 0, EFFORT
-        for _ in range(_MOST_CORRECTIONS):
-            tighter = replace(limits, taken=limits.taken + withheld)
-            if self.options.ranks > 1:
-                plan = search_across_ranks(self, base, tighter, declined)
-            else:
-                plan = self.search(base, tighter, declined)
-            decision = self.judge(plan.using(_EXPANDABLE, {} if expands else None), limits, declined)
-            searched = self.predictor.outcome(plan)
-            if decision.fits or not self.fits(searched, limits.room - withheld):
-                break
-            # Two steps from a cold start fragment the allocator differently from the one that was searched.
-            withheld = limits.room - self._need(searched.trace) + max(decision.need - limits.room, 0)
-            withheld += limits.room // 200
-            self._effort = 0
+            base = self.compiled(base)
+        always = Plan().using(_EXPANDABLE, {} if expands else None)
+        if self.is_measured or self.options.ranks > 1:
+            return Selection(self, limits, declined, always).best(base)
+        if spacious := self._with_room(Plan({**base.strategies, **always.strategies}), limits, declined):
+            return spacious
+        key = cache.key_of(self.predictor.analysis, limits, base, expands, sorted(barred))
+        if (hint := cache.recall(key)) is not None:
+            progress.say("checking the last run's plan")
+            found = self.predictor.tried(partial(self._check_hint, hint, base, limits, declined))
+            if isinstance(found, Decision) and found.fits:
+                return found
+        decision = Selection(self, limits, declined, always).best(base)
+        if decision.fits:
+            cache.remember(key, decision.plan)
         return decision
 
-    def search(self, base: Plan, limits: Limits, declined: dict[str, Declined]) -> Plan:
-        def search(names: list[str]) -> tuple[Plan, bool]:
-            candidates: dict[str, list[Candidates]] = {}
-            for name in names:
-                offer = declined.get(name) or self.offer(name)
-                if isinstance(offer, Declined):
-                    declined[name] = offer
-                elif name not in base:
-                    candidates[name] = offer
-                elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
-                    candidates[name] = [offer[0][offer[0].index(base.strategies[name]) :]]
-            limit = limits.room - safety_margin(self.baseline or Trace(), self.hardware, limits.room)
-            engine = Search(
-                self.predictor,
-                candidates,
-                base,
-                lambda o: self.fits(o, limits.room),
-                limit,
-                limits,
-                self._effort,
-            )
-            plan = engine.run()
-            for name in names:
-                is_barred = name in declined and declined[name] is not self._offers.get(name)
-                if STRATEGIES[name].role == "graded" and name not in base and not is_barred:
-                    plan = engine.run_with_fallbacks(plan, name)
-            return plan, engine.fits(plan)
+    def _with_room(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined]) -> Decision | None:
+        """The plain step, if the profile alone shows that it needs under half of the room."""
+        analysis, traits = self.predictor.analysis, self._traits
+        if traits.unsliceable or not self.options.train:
+            return None
+        trained = sum(map(size_of, analysis.profile.gradient_order))
+        copies = 1 + traits.state_copies + traits.shared_temporaries + traits.single_temporaries
+        need = 2 * int(analysis.profile.peak_bytes + copies * trained) + _SEGMENTS * self.hardware.is_gpu
+        if need > limits.room or any(kind.uses_host for kind in strategies_of(plan)):
+            return None
+        for name, kind in STRATEGIES.items():
+            if name not in plan and name not in declined and (faster := kind.with_room(analysis)):
+                plan = plan.using(name, faster.settings())
+        traced = once(partial(self.predictor.trace, plan, attribute=self.options.explains))
+        return Decision(plan, True, limits, traced, need // 2, dict(declined))
 
-        searched = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]
-        if not self.options.train:
-            searched = [name for name in searched if STRATEGIES[name].helps_evaluation]
-        if not self.hardware.is_gpu and self.fits(self.predictor.outcome(base), limits.room):
-            return base
-        # The zero-cost strategies need little of the analysis, and are often enough.
-        plan, fits = search([name for name in searched if STRATEGIES[name].role == "zero_cost"])
-        if fits:
-            return plan
-        # Under hooks a model that the user compiled runs eagerly, so its blocks are compiled instead.
-        base = self._compiled(base)
-        return search(searched)[0]
+    def _check_hint(
+        self, hint: Plan, base: Plan, limits: Limits, declined: Mapping[str, Declined]
+    ) -> Decision | None:
+        """A cached plan may hold only what the search could have chosen today."""
+        for name, settings in hint.strategies.items():
+            if base.strategies.get(name) != settings:
+                offer = self.offer(name) if name in STRATEGIES and name not in declined else None
+                if not isinstance(offer, list):
+                    return None
+                if not any(settings in family for family in offer) and not any(
+                    settings == fallback.settings()
+                    for family in STRATEGIES[name].fallbacks(self.predictor.analysis)
+                    for fallback in family
+                ):
+                    return None
+        return self.check(hint, limits, declined) if all(name in hint for name in base.strategies) else None
 
-    def _compiled(self, plan: Plan) -> Plan:
-        possible = not isinstance(self.offer(_COMPILE), Declined)
-        return plan.using(_COMPILE, {}) if possible else plan
+    def is_excluded(self, name: str, declined: Mapping[str, Declined]) -> bool:
+        """Whether the strategy was ruled out by the caller, and did not merely decline."""
+        return name in declined and declined[name] is not self._offers.get(name)
+
+    def compiled(self, plan: Plan) -> Plan:
+        return plan if isinstance(self.offer(_COMPILE), Declined) else plan.using(_COMPILE, {})
 
     @cached_property
     def _can_expand(self) -> bool:
         return not isinstance(self.offer(_EXPANDABLE), Declined)
 
     def fits(self, outcome: Outcome, room: int, *, expandable: bool = True) -> bool:
+        """Whether a traced outcome runs in `room`. An estimate never does."""
         if outcome.trace is None:
             return False
         cap = room - safety_margin(outcome.trace, self.hardware, room)
         expandable = expandable and self._can_expand
         return outcome.peak <= cap and runs_under(outcome.trace, self.hardware, cap, expandable=expandable)
 
-    def _need(self, trace: Trace | None, expandable: bool = True) -> int:
-        """The smallest budget that would do."""
-        assert trace is not None
-        cap = smallest_cap(trace, self.hardware, expandable=expandable and self._can_expand)
-        return cap + safety_margin(trace, self.hardware, int(1.04 * cap))
-
     def judge(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined] | None = None) -> Decision:
-        """Trace two whole steps under the plan, and add expandable segments if they are needed."""
+        """The one test of "fits": trace two whole steps, and replay them through the allocator."""
+        return self.with_shortfall(self.check(plan, limits, declined))
+
+    def check(self, plan: Plan, limits: Limits, declined: Mapping[str, Declined] | None = None) -> Decision:
+        """`judge`, with only a rough figure for what a plan needs if it does not fit."""
         strategies_of(plan)
         trace = self.predictor.trace(plan, attribute=self.options.explains)
-        cap = limits.room - safety_margin(trace, self.hardware, limits.room)
+        outcome, margin = self.predictor.read(trace), safety_margin(trace, self.hardware, limits.room)
+        cap = limits.room - margin
         if self._can_expand and _EXPANDABLE not in plan:
             # Under a cap the allocator would get by through releasing its cache, at a cost on every step.
             # And fixed segments fragment by what the process did before: no risk for a step with no retry.
-            free_run, most = replay(trace), cap * (ROOMY if claims(plan, Resource.UPDATE_ORDER) else 1)
-            if free_run is None or free_run.peak_reserved > most:
+            most = cap * (ROOMY if claims(plan, Resource.UPDATE_ORDER) else 1)
+            if outcome.peak > most or (free_run := replay(trace)) is None or free_run.peak_reserved > most:
                 plan = plan.using(_EXPANDABLE, {})
-        fits = runs_under(trace, self.hardware, cap, expandable=_EXPANDABLE in plan)
-        need = self._need(trace, _EXPANDABLE in plan)
-        need = min(need, limits.room) if fits else max(need, limits.room + 1)
-        fits = fits and (limits.host is None or self.predictor.read(trace).host_bytes <= limits.host)
-        return Decision(plan, fits, limits, trace, need, dict(declined or {}))
+        runs = self.fits(outcome, limits.room, expandable=_EXPANDABLE in plan)
+        need = int(outcome.peak * (1.05 if self.hardware.is_cuda else 1)) + margin
+        need = min(need, limits.room) if runs else max(need, limits.room + 1)
+        fits = runs and (limits.host is None or outcome.host_bytes <= limits.host)
+        return Decision(plan, fits, limits, lambda: trace, need, dict(declined or {}))
+
+    def with_shortfall(self, decision: Decision) -> Decision:
+        """Work out the budget that a plan needs, if it does not fit. That takes many replays."""
+        trace, room = decision.trace, decision.limits.room
+        if decision.need <= room:
+            return decision
+        expandable = self._can_expand and _EXPANDABLE in decision.plan
+        cap = room - safety_margin(trace, self.hardware, room)
+        least = smallest_cap(trace, self.hardware, expandable=expandable, above=cap)
+        need = least + safety_margin(trace, self.hardware, int(1.04 * least))
+        return replace(decision, need=max(need, room + 1))

@@ -1,9 +1,9 @@
 """Trace a plan, and read its peak and its time off the trace."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -15,17 +15,20 @@ from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.core.trace import Allocation, Operator, Release, Trace
 from leanstep.planner.fingerprint import recording
+from leanstep.planner.search import NEVER
 from leanstep.runtime.attempt import Attempts
 from leanstep.runtime.optimizer_state import members
 from leanstep.runtime.optimizer_traits import OptimizerTraits, State
+from leanstep.runtime.step import Step
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
 from leanstep.strategies.build import build_step
 from leanstep.tracing.context import TracingContext
 from leanstep.tracing.footprint import peak_bytes
+from leanstep.tracing.lifetimes import Lifetimes, mark
 from leanstep.tracing.timing import step_seconds
 
-NEVER = 2**62
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Outcome:
     host_bytes: int = 0
     trace: Trace | None = None
     error: str = ""
+    peak_with_scratch: int = 0  # of an estimate: with what kernels take if there is room
     ran_out: bool = False  # of memory, when measured: it is too large by an unknown amount
 
 
@@ -64,24 +68,44 @@ class Predictor:
         batch: Any = None,
         updates: bool = True,
     ) -> Trace:
-        """Optimizer state appears in the first update, so it takes two steps to see the peak.
+        """Run the plan without data.
 
+        Optimizer state appears in the first update, so it takes two steps to see the peak.
         A single step starts from the state that an earlier trace ended with.
         """
+        return self._run(self._step(plan, updates), steps, attribute, textbook, batch, updates)
+
+    def recording(
+        self, plan: Plan, *, batch: Any = None, steps: int = 0, attribute: bool = False
+    ) -> Lifetimes:
+        """Trace the textbook loop under the plan, for other plans to be estimated from."""
+        step = self._step(plan, updates=True)
+        if self.train:
+            mark(step.hooks)
+        return Lifetimes(self._run(step, steps, attribute, True, batch, True), step.hooks, self.hardware)
+
+    def _step(self, plan: Plan, updates: bool) -> Step:
         # The user's hook may log or count, and must see only real steps.
-        workload = replace(
-            self.workload, on_gradients=None, batch=self.workload.batch if batch is None else batch
-        )
+        workload = replace(self.workload, on_gradients=None)
         step = build_step(workload, plan, self.analysis, self.context.backend)
         if not updates:
             recording(step)
+        return step
+
+    def _run(
+        self, step: Step, steps: int, attribute: bool, textbook: bool, batch: Any, updates: bool
+    ) -> Trace:
+        """With `steps` at 0, one step is run even if it is the one that makes the optimizer's state."""
+        workload = replace(step.workload, batch=self.workload.batch if batch is None else batch)
         effects = None if textbook else self.analysis.step_effects
         states, simulated = workload.optimizer.state, self.context.source == "predicted"
         if not (self.train and updates):
             steps = 1
-        elif self._state is None or not simulated or self.analysis.traits.opaque:
+        elif steps and (self._state is None or not simulated or self.analysis.traits.opaque):
             steps = 2
-        settled = self._state if steps == 1 and self.train and updates else None
+        settled = (
+            self._state if steps < 2 and self.train and updates and not self.analysis.traits.opaque else None
+        )
         with (
             _with_state(states, settled),
             self.context.traced(workload, attribute=attribute) as traced,
@@ -89,7 +113,7 @@ class Predictor:
         ):
             step.hooks.arrange()
             run = step.run if effects is None else Attempts(step, effects).run
-            for _ in range(steps):
+            for _ in range(max(steps, 1)):
                 if self.train or not updates:
                     run(traced.batch)
                 else:
@@ -107,8 +131,12 @@ class Predictor:
 
     def variant(self, plan: Plan, *, batch: Any = None, updates: bool = True) -> Outcome:
         """The plan on another batch, or without its update."""
+        return self.tried(lambda: self.read(self.trace(plan, steps=1, batch=batch, updates=updates)))
+
+    def tried(self, trace: Callable[[], T]) -> T | Outcome:
+        """The result, or why a candidate cannot run."""
         try:
-            return self.read(self.trace(plan, steps=1, batch=batch, updates=updates))
+            return trace()
         except Declined as declined:
             return Outcome(error=declined.reason)
         except TraceTooLongError:

@@ -8,24 +8,29 @@ import torch
 from torch import Tensor
 
 from leanstep.analysis.splits import guess_axes
-from leanstep.backends.backend import Backend
+from leanstep.backends.backend import Backend, size_of
 from leanstep.core import trees
 from leanstep.core.faults import Failure, PlanViolation, is_out_of_memory, tolerate
 from leanstep.core.figures import Verification
 from leanstep.core.plans import Plan
 from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
+from leanstep.planner.decision import Decision
 from leanstep.planner.fingerprint import Fingerprint, fingerprint_of
-from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.planner import Planner
+from leanstep.planner.reference import run_by_blocks
+from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.accumulation import usable_split
 from leanstep.strategies.base import Strategy
-from leanstep.strategies.build import build_step
+from leanstep.strategies.build import build_hooks, build_step
 from leanstep.strategies.registry import STRATEGIES, claimant, claims, strategies_of, without
 
 _SPLIT, _PRECISION = claimant(Resource.BATCH), claimant(Resource.PRECISION)
 _SHORT_AXIS = 128
-_QUICK_SECONDS = 2.0
+_QUICK_SECONDS = 0.05  # for a forward pass: verification runs about twenty
+_FULL_PRECISION = 2  # times the memory of a pass under autocast
+_TRIES_BY_BLOCKS = 4
 # Relative differences. Reordered sums give about 1e-6; the subtlest wrong split known gives 3e-4.
 _STRICT, _WITH_TRACE, _LOW_PRECISION = 1e-4, 1e-3, 5e-2
 
@@ -68,26 +73,35 @@ class _ReferenceFailed(Exception):
 
 
 def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) -> Iterator["_Check"]:
-    """Samples to try: first those whose plain step fits the device, then one for the host."""
-    predictor, plan = planner.predictor, decision.plan
+    """Samples whose plain step fits the device, then those that fit block by block, then one for the host."""
+    predictor, plan, room = planner.predictor, decision.plan, decision.limits.room
     plain = Plan({name: s for name, s in plan.strategies.items() if not STRATEGIES[name].touches_gradients})
-    slow, runnable = [], []
+    whole, later = _elements(predictor.workload.batch), []
+    weights = sum(map(size_of, predictor.workload.parameters()))
+    fixed = weights + sum(map(size_of, predictor.analysis.profile.gradient_order))
     for sample, words, is_shortened in _samples(planner, plan, batch):
-        outcome = predictor.variant(plain, batch=sample, updates=False)
         check = _Check(planner, plan, plain, sample, words, backend, backend, is_shortened)
-        if not outcome.error:
-            runnable.append((outcome.seconds, check))
-        if predictor.context.source == "measured" and not outcome.error:
-            yield check
-        elif planner.fits(outcome, decision.limits.room):
-            if outcome.seconds < _QUICK_SECONDS:
+        share = _elements(sample) / whole
+        if planner.is_measured:
+            if not predictor.variant(plain, batch=sample, updates=False).error:
                 yield check
-            else:
-                slow.append((outcome.seconds, check))
-    yield from (check for _, check in sorted(slow, key=lambda pair: pair[0])[:1])
-    if backend.is_accelerator and runnable:
+        elif backend.is_accelerator:  # the cap shows whether it fits, sooner than a trace would
+            profile = predictor.analysis.profile
+            need = fixed + share * _FULL_PRECISION * max(0, profile.peak_bytes - weights)
+            if need < room and share * profile.elapsed[-1] < _QUICK_SECONDS:
+                yield check
+        elif fixed < room and planner.fits(predictor.variant(plain, batch=sample, updates=False), room):
+            yield check
+        later.append((share, check))
+    if backend.is_accelerator:
+        smallest = [check for _, check in sorted(later, key=lambda pair: pair[0])]
+        yield from (replace(check, by_blocks=True) for check in smallest[:_TRIES_BY_BLOCKS])
         host = Backend(replace(backend.hardware, kind="cpu"), torch.device("cpu"))
-        yield replace(min(runnable, key=lambda pair: pair[0])[1], reference_backend=host)
+        yield from (replace(check, reference_backend=host) for check in smallest[:1])
+
+
+def _elements(batch: Any) -> int:
+    return max(1, sum(tensor.numel() for tensor in trees.tensors_in(batch)))
 
 
 def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, str, bool]]:
@@ -138,6 +152,7 @@ class _Check:
     backend: Backend
     reference_backend: Backend
     is_shortened: bool
+    by_blocks: bool = False
 
     def run(self) -> Verification | Failure | None:
         """None if the sample proves nothing."""
@@ -195,10 +210,14 @@ class _Check:
         predictor = self.planner.predictor
         return _PRECISION not in self.planner.base or not predictor.outcome(Plan()).error
 
-    def _fingerprint(self, plan: Plan, backend: Backend, random: bool, passes: int) -> Fingerprint:
+    def _fingerprint(
+        self, plan: Plan, backend: Backend, random: bool, passes: int, *, by_blocks: bool = False
+    ) -> Fingerprint:
         analysis = self.planner.predictor.analysis
         plan = Plan({s.name: s.for_sample(self.sample, analysis).settings() for s in strategies_of(plan)})
         step = build_step(analysis.workload, plan, analysis, backend)
+        if by_blocks:
+            self._by_blocks(step.hooks)
         step.hooks.placement.expandable_segments = claims(self.plan, Resource.ALLOCATOR)
         step.hooks.arrange()
         return fingerprint_of(
@@ -209,11 +228,22 @@ class _Check:
             changed=analysis.step_effects.tensors,
         )
 
+    def _by_blocks(self, hooks: Hooks) -> None:
+        analysis = self.planner.predictor.analysis
+        planned = build_hooks(analysis.workload, self.plan, analysis, self.backend)
+        on_host = planned.placement.weights_on_host
+        left, blocks = set(on_host), {}
+        for block in sorted(planned.wrappers, key=lambda block: len(block.modules())):  # the innermost first
+            if weights := [p for p in analysis.partitioner.own_weights(block) if p in left]:
+                blocks[block] = weights
+                left.difference_update(weights)
+        run_by_blocks(hooks, planned.placement, blocks)
+
     def _reference(self, plain: Plan, *, random: bool, passes: int = 1) -> Fingerprint:
         if self.reference_backend is not self.backend:
             plain = Plan({name: s for name, s in plain.strategies.items() if name == _PRECISION})
         try:
-            return self._fingerprint(plain, self.reference_backend, random, passes)
+            return self._fingerprint(plain, self.reference_backend, random, passes, by_blocks=self.by_blocks)
         except Exception as error:
             message = f"the plain step failed on {self.words}: {tolerate(error, 'The plain step')[:-1]}"
         raise _ReferenceFailed(message)

@@ -8,8 +8,8 @@ from leanstep.core.plans import Plan
 from leanstep.core.resources import Resource
 from leanstep.core.trace import Trace
 from leanstep.planner.budget import Limits
-from leanstep.planner.planner import Decision, Planner
-from leanstep.planner.predictor import Outcome
+from leanstep.planner.decision import Decision
+from leanstep.planner.planner import Planner
 from leanstep.reporting.findings import find
 from leanstep.reporting.platform import platform_assumptions
 from leanstep.reporting.report import Report
@@ -161,9 +161,9 @@ class _Rows:
         return found.peak_allocated_bytes, found.step_seconds
 
     def _figures(self, plan: Plan) -> tuple[int | None, float | None]:
-        outcome = self.predictor.outcome(plan)
+        outcome = self.planner.estimator.outcome(plan)
         if outcome.trace is None:
-            return None, None
+            return (None, None) if outcome.error else (outcome.peak_with_scratch, outcome.seconds)
         seconds = outcome.seconds if self.source == "predicted" else None
         return peak_bytes(outcome.trace, self.planner.hardware), seconds
 
@@ -201,7 +201,9 @@ class _Rows:
         single = self.decision.declined.get(name) or alone(self.planner, name, self.decision.plan)
         if isinstance(single, Declined):
             return StrategyRow(name, single.status, single.reason, source=self.source)
-        outcome: Outcome = self.predictor.outcome(single)
+        # An estimate cannot fail, so only a trace can tell which strategy made a plan fail.
+        is_suspect = any(name in plan and found.error for plan, found in self.predictor.outcomes.items())
+        outcome = (self.predictor if is_suspect else self.planner.estimator).outcome(single)
         if outcome.error:
             return StrategyRow(name, "rejected", outcome.error, source=self.source)
         before, after = self._figures(self.base), self._figures(single)

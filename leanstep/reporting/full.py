@@ -1,7 +1,9 @@
 """A whole report: the accounting, each strategy's row, batch sizes and findings."""
 
+from leanstep.core import progress
 from leanstep.core.trace import Trace
-from leanstep.planner.planner import Decision, Planner
+from leanstep.planner.decision import Decision
+from leanstep.planner.planner import Planner
 from leanstep.reporting.batch_size import batch_scaling
 from leanstep.reporting.explain import explain
 from leanstep.reporting.findings import find
@@ -11,6 +13,7 @@ from leanstep.reporting.report import Report
 
 
 def full_report(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> Report:
+    progress.say("writing the report")
     report, baseline = explain(planner, decision, own_loop)
     report.batch = batch_scaling(planner, decision)
     workload, hardware = planner.predictor.workload, planner.hardware

@@ -4,8 +4,9 @@ from leanstep.analysis.ranks import rank_caveats
 from leanstep.backends.backend import size_of
 from leanstep.core.figures import Finding
 from leanstep.core.resources import Resource
-from leanstep.planner.planner import Decision, Planner
-from leanstep.planner.predictor import NEVER
+from leanstep.planner.decision import Decision
+from leanstep.planner.planner import Planner
+from leanstep.planner.search import NEVER
 from leanstep.planner.sharding import replica_bytes
 from leanstep.reporting.report import Report
 from leanstep.strategies.base import Declined, Strategy

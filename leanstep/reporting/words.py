@@ -120,6 +120,8 @@ def summary(report: Report) -> list[str]:
     """What follows the verdict, a sentence or two to a line."""
     lines = _fitting(report) if report.fits else _not_fitting(report)
     chosen, measured = report.chosen, report.measured
+    if report.condition:
+        lines.append(report.condition)
     if host_bytes(chosen):
         limit = report.host_limit_bytes
         allowed = "" if limit is None else f", of {format_size(limit)} available"

@@ -21,7 +21,7 @@ from leanstep.runtime.optimizer_state import extra_state, members
 
 State = dict[str, Any]
 Group = dict[str, Any]
-_CALL_SECONDS = 1e-4
+CALL_SECONDS = 1e-4
 _ELEMENTWISE = tuple(
     getattr(torch.optim, name)
     for name in [
@@ -64,7 +64,7 @@ class Partial:
         flags = {"fused": True, "foreach": False} if fused else {}
         self._clone.param_groups = [{**group, **flags, "params": list(states)}]
         self._clone.state = defaultdict(dict, states)
-        tracer.note("host", _CALL_SECONDS)
+        tracer.note("host", CALL_SECONDS)
         try:
             self._step(self._clone)
             for tensor, state in states.items():

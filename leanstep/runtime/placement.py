@@ -17,6 +17,7 @@ class Placement:
     state_on_host: set[Tensor] = field(default_factory=set)
     # Of those, the ones that keep their first few state tensors on the device all the same.
     state_kept: dict[Tensor, int] = field(default_factory=dict)
+    weights_kept: set[Tensor] = field(default_factory=set)  # which the model must find in their own places
     expandable_segments: bool = False
 
     def key(self) -> Any:

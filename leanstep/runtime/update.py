@@ -21,8 +21,8 @@ from leanstep.runtime.optimizer_traits import Group, OptimizerTraits, Partial, S
 from leanstep.runtime.placement import Placement
 from leanstep.units import KIB, MIB
 
-_STREAMS = 5  # enough that both directions of the link stay busy while some wait for a gradient
-_BACKLOG_SLICES = 8  # how far the main stream may run ahead of the streams
+STREAMS = 5  # enough that both directions of the link stay busy while some wait for a gradient
+BACKLOG_SLICES = 8  # how far the main stream may run ahead of the streams
 _SMALLEST_SLICE = 16 * KIB
 _WEIGHT, _GRADIENT = "<weight>", "<gradient>"
 
@@ -96,7 +96,7 @@ class Updater:
 
     @property
     def backlog_bytes(self) -> int:
-        return _BACKLOG_SLICES * self._slice_bytes
+        return BACKLOG_SLICES * self._slice_bytes
 
     def take(
         self, parameter: Tensor, gradient: Tensor | None = None, device_copy: Tensor | None = None
@@ -218,11 +218,11 @@ class Updater:
 
     def _skip_alike(self, job: _ParameterUpdate, axis: int) -> None:
         """In a simulation, one round of the streams stands for all the middle ones."""
-        rows = self._slice_rows(job.parameter, axis) * _STREAMS
+        rows = self._slice_rows(job.parameter, axis) * STREAMS
         rounds = (_length(job.parameter, axis) - job.next_row - 1) // rows
         if job.next_row == rows and rounds > 2:
             tracer.note("loop", rounds)
-            for _ in range(_STREAMS):
+            for _ in range(STREAMS):
                 self._step_slice(job, axis)
             tracer.note("end loop")
             job.next_row += (rounds - 1) * rows
@@ -241,7 +241,7 @@ class Updater:
         scalars = {k: v.clone() if isinstance(v, Tensor) else v for k, v in old.items() if k not in homes}
         homes |= {_WEIGHT: part(parameter), _GRADIENT: part(job.gradient)}
         self._turn += 1
-        stream = self._turn % _STREAMS
+        stream = self._turn % STREAMS
         operands, uploads = self._stage(
             stream, homes, None if job.device_copy is None else part(job.device_copy)
         )

@@ -17,6 +17,7 @@ from leanstep.runtime.schedule import MicroBatches
 from leanstep.runtime.split_guard import SplitGuard
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected, sentence
+from leanstep.tracing.estimate import Estimate
 
 _MOST_MICRO_BATCHES = 4096  # joining their results takes operators for each, which a trace must hold
 _MOST_MEASURED_MICRO_BATCHES = 64  # where the step needs data, planning really runs every micro-batch
@@ -97,6 +98,19 @@ class GradientAccumulation(Strategy):
     def estimated_saving(self, analysis: Analysis) -> float:
         rows = usable_split(analysis).rows(analysis.workload.batch)
         return 1 - (1 / self.pieces if self.pieces else (self.micro_batch_size or 0) / rows)
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        split, batch = usable_split(analysis), analysis.workload.batch
+        estimate.passes = min(self._count(split, batch), split.rows(batch))
+        if split.needs_watching:
+            estimate.sync(estimate.recorded.backward)
+
+    def is_estimated(self) -> bool:
+        return self.micro_batch_size is not None  # only the user's function knows what its parts are like
+
+    def share_of_batch(self, analysis: Analysis) -> float:
+        split, batch = usable_split(analysis), analysis.workload.batch
+        return math.ceil(split.rows(batch) / self._count(split, batch)) / split.rows(batch)
 
     def describe(self, analysis: Analysis) -> str:
         split, batch = usable_split(analysis), analysis.workload.batch

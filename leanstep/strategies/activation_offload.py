@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
@@ -20,9 +21,11 @@ from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted, require_host
+from leanstep.tracing.estimate import Estimate
 from leanstep.units import KIB
 
 _SMALLEST = 256 * KIB
+_OPERATORS = 5  # to send one storage, and to fetch it
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,29 @@ class ActivationOffload(Strategy):
 
     def estimated_saving(self, analysis: Analysis) -> float:
         return len(self._blocks(analysis))
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        chosen = set(self._blocks(analysis))
+        calls = [
+            (span, block in chosen) for block in analysis.blocks for span in estimate.recorded.spans(block)
+        ]
+        calls.sort(key=lambda pair: pair[0].start)
+        for (span, sends), (following, next_sends) in pairwise(calls):
+            tensors = estimate.waiting(span)
+            tensors = tensors[estimate.sizes[tensors] >= _SMALLEST]
+            # What other code reads later, as through a skip connection, is held by that code.
+            tensors = tensors[
+                estimate.recorded.last_read[tensors] <= (following if next_sends else span).nodes
+            ]
+            if sends and (size := estimate.sizes[tensors].sum()):
+                estimate.remove(tensors, following.end, following.backward_start)
+                estimate.host_bytes += size
+                estimate.transfer(size, (span.start + span.end) // 2, following.end, down=True)
+                middle = (span.backward_start + span.backward_end) // 2  # each is awaited when it is needed
+                estimate.transfer(size, following.backward_start, middle)
+                estimate.spend(
+                    span.start, host=_OPERATORS * len(tensors) * analysis.hardware.seconds_per_operator
+                )
 
     def describe(self, analysis: Analysis) -> str:
         return f"What {counted(len(self._blocks(analysis)), 'block')} save waits on the host until backward."

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, ClassVar, Literal, Self, get_type_hints
 
 from leanstep.analysis.analysis import Analysis
@@ -14,6 +15,7 @@ from leanstep.core.plans import Settings
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.schedule import Schedule
+from leanstep.tracing.estimate import Estimate
 
 # How the search treats a strategy:
 #   zero_cost  costs neither time nor precision, so it comes before all others
@@ -66,6 +68,11 @@ class Strategy:
         return None
 
     @classmethod
+    def with_room(cls, analysis: Analysis) -> Self | None:
+        """The setting that is sure to gain time where memory is no concern, if there is one."""
+        return None
+
+    @classmethod
     def opposite(cls) -> Self | None:
         """For what the plain loop does already: the setting that turns it off."""
         return None
@@ -85,6 +92,17 @@ class Strategy:
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         """Change the hooks only. Anything else is changed by a scope that a step enters and leaves."""
         raise NotImplementedError
+
+    def is_estimated(self) -> bool:
+        """Whether `estimate` can stand in for `apply` in the search. If not, each setting is traced."""
+        return type(self).estimate is not Strategy.estimate
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        """Change a recorded step's lifetimes and times as `apply` would."""
+
+    def share_of_batch(self, analysis: Analysis) -> float:
+        """How much of the batch one pass takes."""
+        return 1.0
 
     def schedule(self, analysis: Analysis) -> Schedule | None:
         """How the batch is run, for a strategy that claims it."""
@@ -122,7 +140,7 @@ class Strategy:
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
         known = [f.name for f in dataclasses.fields(cls)]
         try:
-            hints = get_type_hints(cls)
+            hints = _hints(cls)  # type: ignore[arg-type]
             for key in settings.keys() - known:
                 raise TypeError(f"there is no setting {key!r}")
             return cls(**{key: from_plain(hints[key], value) for key, value in settings.items()})
@@ -130,6 +148,11 @@ class Strategy:
             raise UsageError(
                 f"The plan's {cls.name} is not valid: {error}. Settings: {', '.join(known) or 'none'}."
             ) from None
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind)
 
 
 def require_host(analysis: Analysis) -> None:

@@ -30,7 +30,9 @@ def build_hooks(workload: Workload, plan: Plan, analysis: Analysis, backend: Bac
         hooks.reducer = Replicas(hooks, group, shares_buffers=bool(analysis.profile.buffers_changed))
     for strategy in sorted(strategies, key=lambda strategy: strategy.layer):
         with _blamed(strategy):
-            if reason := conflict(strategy, strategies) or strategy.obstacle(analysis):
+            if declined := conflict(strategy, strategies):
+                raise declined
+            if reason := strategy.obstacle(analysis):
                 raise rejected(reason)
             _apply(strategy, hooks, analysis)
     return hooks
@@ -61,13 +63,13 @@ def build_step(workload: Workload, plan: Plan, analysis: Analysis, backend: Back
     return Step(workload, hooks, schedule)
 
 
-def conflict(strategy: Strategy, plan: list[Strategy]) -> str:
-    """Say which other strategy claims what this one needs, if any does."""
-    for other in plan:
-        for resource in Resource:
-            if other is not strategy and resource in strategy.needs() and resource in other.claimed():
-                return f"it cannot be used together with {other.name}, which {resource.value}"
-    return ""
+def conflict(strategy: Strategy, plan: list[Strategy]) -> Declined | None:
+    """Why the strategy cannot be used, if another claims what it needs."""
+    for resource in sorted(strategy.needs(), key=list(Resource).index):
+        for other in plan:
+            if other is not strategy and resource in other.claimed():
+                return rejected(f"it cannot be used together with {other.name}, which {resource.value}")
+    return None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from leanstep.backends.segments import why_fixed_segments
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy
+from leanstep.tracing.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class ExpandableSegments(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         hooks.placement.expandable_segments = True
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        """It changes no tensor."""
 
     def describe(self, analysis: Analysis) -> str:
         return "Closes the gaps between tensors. These figures are reserved, not allocated, bytes."

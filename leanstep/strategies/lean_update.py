@@ -8,8 +8,9 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
-from leanstep.runtime.update import default_slice_bytes
+from leanstep.runtime.update import UpdateSettings, default_slice_bytes
 from leanstep.strategies.base import Strategy, require_slices
+from leanstep.tracing.estimate import Estimate
 from leanstep.units import format_size
 
 
@@ -34,20 +35,29 @@ class LeanUpdate(Strategy):
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         require_slices(analysis)
-        fused = _can_fuse(analysis)
+        fused = analysis.fact(_can_fuse)
         return [[cls(fused), cls(fused, default_slice_bytes(analysis.workload.parameters()) // 4)]]
 
+    @classmethod
+    def with_room(cls, analysis: Analysis) -> Self | None:
+        groups = analysis.workload.optimizer.param_groups
+        gains = analysis.hardware.is_gpu and not all(group.get("fused") for group in groups)
+        return cls(fused=True) if gains and analysis.fact(_can_fuse) else None
+
     def obstacle(self, analysis: Analysis) -> str:
-        return (
-            "this optimizer has no fused kernel for these gradients"
-            if self.fused and not _can_fuse(analysis)
-            else ""
-        )
+        cannot = self.fused and not analysis.fact(_can_fuse)
+        return "this optimizer has no fused kernel for these gradients" if cannot else ""
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
-        hooks.update.in_parts, hooks.update.fused = True, self.fused
-        hooks.update.slice_bytes = self.slice_bytes or hooks.update.slice_bytes
+        self._set(hooks.update)
+
+    def _set(self, update: UpdateSettings) -> None:
+        update.in_parts, update.fused = True, self.fused
+        update.slice_bytes = self.slice_bytes or update.slice_bytes
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        self._set(estimate.update)
 
     def describe(self, analysis: Analysis) -> str:
         if self.fused:

@@ -12,6 +12,7 @@ from leanstep.backends.backend import size_of
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy, require_host, require_slices
+from leanstep.tracing.estimate import Estimate
 from leanstep.units import KIB, format_size
 
 _SMALLEST = 32 * KIB  # below this, the copies cost more than the memory is worth
@@ -59,6 +60,9 @@ class OptimizerOffload(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_slices(analysis)
+        self._place(hooks, analysis)
+
+    def _place(self, hooks: Hooks | Estimate, analysis: Analysis) -> None:
         moved, copies = self._moved(analysis), _copies(analysis)
         hooks.update.in_parts = True
         hooks.placement.state_on_host |= moved.keys()
@@ -68,6 +72,9 @@ class OptimizerOffload(Strategy):
 
     def estimated_saving(self, analysis: Analysis) -> float:
         return sum(size_of(parameter) * count for parameter, count in self._moved(analysis).items())
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        self._place(estimate, analysis)
 
     def describe(self, analysis: Analysis) -> str:
         whole = sum(map(size_of, analysis.profile.gradient_order)) * _copies(analysis)

@@ -8,6 +8,7 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Strategy
+from leanstep.tracing.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class SetToNone(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         hooks.update.set_to_none = self.enabled
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        estimate.update.set_to_none = self.enabled
 
     def describe(self, analysis: Analysis) -> str:
         return "Already torch's default. Shown against zero-filled gradients, and not counted."

@@ -14,6 +14,7 @@ from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.optimizer_state import has_step_hooks
 from leanstep.strategies.base import Strategy, rejected, require_slices
+from leanstep.tracing.estimate import Estimate
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,10 @@ class UpdateInBackward(Strategy):
                     handle.remove()
 
         hooks.around_step.append(hooked)
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        estimate.update.in_parts = True
+        estimate.update.early = set(analysis.profile.gradient_order) - analysis.profile.read_without_gradient
 
     def describe(self, analysis: Analysis) -> str:
         return "Updates each weight once its gradient is complete. Such a step cannot be retried."

@@ -1,10 +1,10 @@
 """Keep blocks' weights, gradients and optimizer state on the host. They visit the device in turn."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -27,8 +27,10 @@ from leanstep.strategies.base import (
     require_slices,
 )
 from leanstep.strategies.recomputation.blocks import Recomputation
+from leanstep.tracing.estimate import Estimate
 from leanstep.units import format_size
 
+_OPERATORS = 7  # to bring one weight over for both passes
 _GOLDEN = (5**0.5 - 1) / 2
 _SMALLEST_SHARE = 0.01  # of a block's weights: norms and biases stay on the device
 
@@ -66,6 +68,10 @@ class WeightStreaming(Strategy):
     def _chosen(self, analysis: Analysis) -> list[Block]:
         return analysis.fact(_blocks) if self.blocks is None else list(map(analysis.block, self.blocks))
 
+    def _streamed(self, analysis: Analysis, kept: set[Tensor]) -> dict[Block, list[Tensor]]:
+        found = {block: _weights(block, analysis) for block in self._chosen(analysis)}
+        return {block: weights for block, weights in found.items() if kept.isdisjoint(weights)}
+
     def estimated_saving(self, analysis: Analysis) -> float:
         sizes = [sum(map(size_of, _weights(block, analysis))) for block in self._chosen(analysis)]
         return sum(sizes) + (0 if self.prefetch else max(sizes, default=0))
@@ -76,8 +82,8 @@ class WeightStreaming(Strategy):
         return next(filter(None, map(analysis.partitioner.obstacle, self._chosen(analysis))), "")
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        blocks = self._chosen(analysis)
-        weights = {block: _weights(block, analysis) for block in blocks}
+        weights = self._streamed(analysis, hooks.placement.weights_kept)
+        blocks = list(weights)
         calls = sorted(
             (call.start, i) for i, block in enumerate(blocks) for call in analysis.partitioner.calls_of(block)
         )
@@ -94,6 +100,37 @@ class WeightStreaming(Strategy):
         if any(p.requires_grad for p in hooks.placement.weights_on_host):
             require_slices(analysis)
             hooks.update.in_parts = True
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        recorded, link = estimate.recorded, analysis.hardware.link_bandwidth
+        streamed = self._streamed(analysis, recorded.weights_kept)
+        for block, weights in streamed.items():
+            size, trained = sum(map(size_of, weights)), sum(size_of(p) for p in weights if p.requires_grad)
+            estimate.recompute(block)
+            estimate.hold(-size)
+            estimate.host_bytes += size
+            estimate.placement.weights_on_host.update(weights)
+            estimate.update.in_parts |= bool(trained)
+        calls = sorted(
+            ((span, weights) for block, weights in streamed.items() for span in recorded.spans(block)),
+            key=lambda pair: pair[0].start,
+        )
+        for index, (span, weights) in enumerate(calls):
+            size, trained = sum(map(size_of, weights)), sum(size_of(p) for p in weights if p.requires_grad)
+            start, back = span.start, span.backward_start
+            if self.prefetch:
+                start = calls[index - 1][0].start if index else 0
+                back = calls[index + 1][0].backward_start if index + 1 < len(calls) else back
+            estimate.hold(size, start, span.end)
+            estimate.transfer(size, start, span.start)
+            estimate.spend(
+                span.start, host=_OPERATORS * len(weights) * analysis.hardware.seconds_per_operator
+            )
+            if span.backward_start < span.backward_end:
+                estimate.hold(size, back, span.backward_end)
+                estimate.transfer(size, back, span.backward_start)
+                # From the second pass on, the gradient so far comes over too, and nothing hides that.
+                estimate.spend(span.backward_end, work=trained / link * (1 - 1 / estimate.passes))
 
     def describe(self, analysis: Analysis) -> str:
         blocks = self._chosen(analysis)
@@ -112,6 +149,14 @@ def _blocks(analysis: Analysis) -> list[Block]:
 
 
 def _weights(block: Block, analysis: Analysis) -> list[Tensor]:
+    return analysis.fact(_weights_by_block)(block)
+
+
+def _weights_by_block(analysis: Analysis) -> Callable[[Block], list[Tensor]]:
+    return cache(partial(_find_weights, analysis))
+
+
+def _find_weights(analysis: Analysis, block: Block) -> list[Tensor]:
     own = [p for p in analysis.partitioner.own_weights(block) if type(p) is torch.nn.Parameter]
     own = [p for p in own if p not in analysis.profile.hooked]  # the hooks would not fire
     total = sum(map(size_of, own))

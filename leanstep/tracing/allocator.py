@@ -121,36 +121,48 @@ def _variants(trace: Trace, expandable: bool) -> Iterator[Trace]:
         yield _with_holes(longer, seed)
 
 
-def _all_run(variants: Iterable[Trace], cap: int, expandable: bool) -> bool:
+def _failing(variants: Iterable[Trace], cap: int, expandable: bool) -> tuple[Trace, float] | None:
+    """A variant that runs out of memory, and the multiple of the cap at which it does."""
     for number, trace in enumerate(variants):
         for share in _NEARBY_CAPS[: 1 if expandable or number > 1 else None]:
             outcome = replay(trace, int(cap * share), expandable=expandable)
             if outcome is None:
-                return False
+                return trace, share
             if outcome.peak_reserved < ROOMY * cap and not outcome.was_short and not number:
-                return True
+                return None
             if not outcome.was_short:
                 break  # any larger cap gives the same run
-    return True
+    return None
 
 
 def runs_under(trace: Trace, hardware: Hardware, cap: int, *, expandable: bool) -> bool:
     if not hardware.is_cuda:
         return live_peak(trace, grain=1) <= cap
-    return _all_run(_variants(trace, expandable), cap, expandable)
+    return _failing(_variants(trace, expandable), cap, expandable) is None
 
 
-def smallest_cap(trace: Trace, hardware: Hardware, *, expandable: bool) -> int:
-    """A cap under which the trace runs, within 0.2% of one under which it does not."""
+def smallest_cap(trace: Trace, hardware: Hardware, *, expandable: bool, above: int = 0) -> int:
+    """A cap under which the trace runs, within 0.2% of one under which it does not, such as `above`."""
     if not hardware.is_cuda:
         return live_peak(trace, grain=1)
-    low = live_peak(trace, grain=GRAIN, optional=False) - 1
+    cap = max(above + 1, live_peak(trace, grain=GRAIN, optional=False))
     variants = list(_variants(trace, expandable))
-    step = max(low // 64, 20 * MIB)
-    while not _all_run(variants, low + step, expandable):
+    while failed := _failing(variants, cap, expandable):
+        cap = _next_cap(*failed, cap, expandable)
+    return cap
+
+
+def _next_cap(trace: Trace, share: float, low: int, expandable: bool) -> int:
+    """Bisect on the one variant that failed, since trying all of them at each cap is slow."""
+
+    def runs(cap: int) -> bool:
+        return replay(trace, int(cap * share), expandable=expandable) is not None
+
+    step = max(low // 128, 10 * MIB)
+    while not runs(low + step):
         low, step = low + step, 2 * step
     high = low + step
     while high - low > max(high // 500, MIB):
         middle = (low + high) // 2
-        low, high = (low, middle) if _all_run(variants, middle, expandable) else (middle, high)
+        low, high = (low, middle) if runs(middle) else (middle, high)
     return high

@@ -15,10 +15,12 @@ from leanstep.core.figures import Source
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Allocation, Trace
 from leanstep.runtime.placement import move_model, move_state
+from leanstep.runtime.splitting import Axes
 from leanstep.runtime.trials import preserved
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import fake_like, is_fake
 from leanstep.tracing.footprint import peak_bytes
+from leanstep.tracing.privacy import in_private
 from leanstep.tracing.recorder import record
 from leanstep.tracing.simulation import simulate
 from leanstep.tracing.values import is_small
@@ -57,7 +59,7 @@ class MeasuringContext(TracingContext):
             gc.collect()  # a step that ran out of memory leaves its tensors in cycles
         where, model, optimizer = self.backend.device, workload.model, workload.optimizer
         move_model(model, workload.parameters(), where)
-        with preserved(workload, where, updates=True):
+        with in_private(), preserved(workload, where, updates=True):
             move_state(optimizer, where)
             batch = trees.map_tensors(lambda t: t.to(where, copy=True), workload.batch)
             with record(where, model=model, optimizer=optimizer, batch=batch, attribute=attribute) as log:
@@ -91,3 +93,16 @@ def resized(tensor: Tensor, axis: int, size: int) -> Tensor:
         return fake_like(meta).requires_grad_(tensor.requires_grad)
     repeated = tensor.detach().cpu().index_select(axis, torch.arange(size) % tensor.size(axis))
     return repeated.requires_grad_(tensor.requires_grad)
+
+
+def with_rows(batch: Any, axes: Axes, size: int) -> Any:
+    """For tracing only: the batch with another number of rows."""
+
+    def change(path: trees.Path, leaf: Any) -> Any:
+        if path not in axes:
+            return leaf
+        if isinstance(leaf, Tensor):
+            return resized(leaf, axes[path], size)
+        return type(leaf)(leaf[row % len(leaf)] for row in range(size))
+
+    return trees.map_leaves(change, batch, stop=lambda path, _: path in axes)

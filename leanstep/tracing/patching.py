@@ -1,10 +1,13 @@
 """Intercept a function for a while."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
+
+from leanstep import _torch
 
 Interception = tuple[Any, str, Callable[..., Any]]  # an owner, one of its attributes, and a hook
 
@@ -24,3 +27,14 @@ def _through(hook: Callable[..., Any], real: Callable[..., Any]) -> Callable[...
         return hook(real, *args, **kwargs)
 
     return call
+
+
+def patched_in_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Replace a function for this thread alone."""
+    real, thread = getattr(owner, name), threading.get_ident()
+
+    @functools.wraps(real)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (replacement if threading.get_ident() == thread else real)(*args, **kwargs)
+
+    return _torch.patched(owner, name, call)

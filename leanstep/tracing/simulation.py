@@ -23,6 +23,7 @@ from leanstep.tracing.cuda.kernels import cuda_kernels
 from leanstep.tracing.cuda.redirect import cuda_redirected
 from leanstep.tracing.executor import Executor
 from leanstep.tracing.pretrained import weights_not_loaded
+from leanstep.tracing.privacy import in_private
 from leanstep.tracing.proxies import Proxies
 from leanstep.tracing.python_calls import PythonCalls
 from leanstep.tracing.target import Target, target_for
@@ -211,7 +212,7 @@ def simulate(
     workload: Workload, hardware: Hardware, *, attribute: bool = False, keep_values: bool = True
 ) -> Iterator[Simulation]:
     """Run the user's own model and optimizer without data. Afterwards both are exactly as they were."""
-    with ExitStack() as undo:
+    with in_private(), ExitStack() as undo:
         simulation = Simulation(hardware, undo, attribute=attribute, building=False)
         with _torch.unobserved():
             simulation.proxies.swap_workload(workload)

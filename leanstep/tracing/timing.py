@@ -59,7 +59,7 @@ def operator_seconds(op: Any, args: Any, kwargs: Any, result: Any, hardware: Har
     return max(work_seconds(operator, hardware), hardware.seconds_per_operator)
 
 
-def _last_step(events: list[Event]) -> int:
+def last_step(events: list[Event]) -> int:
     return max(
         (i for i, event in enumerate(events) if type(event) is Note and event.kind == "step"), default=0
     )
@@ -68,7 +68,7 @@ def _last_step(events: list[Event]) -> int:
 def step_seconds(trace: Trace, hardware: Hardware) -> float:
     """Of the trace's last step."""
     clocks = _Clocks(hardware, pageable_share(trace, hardware))
-    for event in trace.events[_last_step(trace.events) :]:
+    for event in trace.events[last_step(trace.events) :]:
         if type(event) is Operator:
             clocks.run(event)
         elif type(event) is Note:
@@ -76,9 +76,36 @@ def step_seconds(trace: Trace, hardware: Hardware) -> float:
     return clocks.now()
 
 
+def event_seconds(events: list[Event], hardware: Hardware) -> tuple[list[float], list[float], list[bool]]:
+    """For each event of a step on one stream: the host's time, the device's, and whether the host waits."""
+    clocks, loops = _Clocks(hardware, 0.0), [1]
+    hosts, works, syncs = [0.0] * len(events), [0.0] * len(events), [False] * len(events)
+    for position, event in enumerate(events):
+        if type(event) is Operator:
+            host, work = clocks.seconds_of(event)
+            if size := event.upload_bytes or event.download_bytes:
+                work = size / hardware.link_bandwidth
+            work += _KERNEL_SECONDS * event.kernels * hardware.is_cuda
+            hosts[position], works[position], syncs[position] = (
+                host * loops[-1],
+                work * loops[-1],
+                event.syncs,
+            )
+        elif type(event) is Note:
+            if event.kind in ("fused", "slower host"):
+                clocks.read(event)
+            elif event.kind == "loop":
+                loops.append(loops[-1] * event.value)
+            elif event.kind == "end loop":
+                loops.pop()
+            hosts[position] = event.value * loops[-1] if event.kind == "host" else 0.0
+            syncs[position] = event.kind == "sync"
+    return hosts, works, syncs
+
+
 def remapping_seconds(trace: Trace, cap: int) -> float:
     """What a settled step loses because, under the cap, it must hand cached pages back to get others."""
-    step = trace.events[_last_step(trace.events) :]
+    step = trace.events[last_step(trace.events) :]
     released = {event.allocation for event in step if type(event) is Release}
     again = [event for event in step if type(event) is not Allocation or event in released]
     first = replay(trace, cap, expandable=True)
@@ -104,12 +131,18 @@ class _Clocks:
     def now(self) -> float:
         return max(self._free.values(), default=0.0)
 
-    def run(self, operator: Operator) -> None:
-        hardware, free, stream = self._hardware, self._free, self._stream
-        work, host = work_seconds(operator, hardware), hardware.seconds_per_operator * self._host_factor
+    def seconds_of(self, operator: Operator) -> tuple[float, float]:
+        """On the host, and on the device."""
+        work = work_seconds(operator, self._hardware)
+        host = self._hardware.seconds_per_operator * self._host_factor
         if self._fused:
             work, host = work * (1 if operator.flops else _FUSED_TRAFFIC), host * _FUSED_HOST
-        free[_HOST] += host * (1 if operator.kernels else _VIEW_SHARE)
+        return host * (1 if operator.kernels else _VIEW_SHARE), work
+
+    def run(self, operator: Operator) -> None:
+        hardware, free, stream = self._hardware, self._free, self._stream
+        host, work = self.seconds_of(operator)
+        free[_HOST] += host
         start = max(free[_HOST], free[stream])
         if not hardware.is_gpu:
             free[_HOST] += work

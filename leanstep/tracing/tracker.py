@@ -65,6 +65,7 @@ class AllocationTracker:
         self._assumptions: dict[str, list[str]] = {}
         self._uncertain_bytes = 0
         self._is_open = True
+        self._node: int | None = None  # the latest to run; None unless the step notes its modules' calls
 
     # What users of a recording call.
 
@@ -125,7 +126,12 @@ class AllocationTracker:
                 for allocation in self._allocations_of(value):
                     allocation.bytes = 0
             return
-        if kind == "step":
+        if kind == "tensors":
+            with _torch.no_function_modes():
+                plain = (t for t in value[1] if type(t) is Tensor and t.layout is torch.strided)
+                blocks = [self._blocks.get(storage_id(tensor)) for tensor in plain]
+            value, self._node = (value[0], [block.allocation for block in blocks if block is not None]), -1
+        elif kind == "step":
             self._target = self._target.now()
             with _torch.no_function_modes():
                 self._labels.find_optimizer_state()
@@ -184,6 +190,11 @@ class AllocationTracker:
         in_backward = backward_id() != -1
         if in_backward:
             self._labels.backward_runs()
+            if self._node is not None:
+                self._note_node()
+        elif self._node is not None:
+            for allocation in inputs:
+                allocation.last_read = _torch.next_node_number()
         first_event = len(self._events)
         results = flat_tensors(result)
         if call.name == "native_dropout":
@@ -208,6 +219,12 @@ class AllocationTracker:
             if call.name in _IN_PLACE_WHEN_UNOBSERVED and self._may_be_needless(call, result, in_backward):
                 self._copy = (inputs[0], self._blocks[storage_id(result)])
         self._last_name = call.name
+
+    def _note_node(self) -> None:
+        node = _torch.running_node()
+        if node is not None and (number := _torch.node_number(node)) != self._node:
+            self._node = number
+            self._events.append(Note("node", number))
 
     # Where real tensors and fake tensors differ.
 

@@ -19,6 +19,7 @@ from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted
 from leanstep.strategies.recomputation.blocks import Recomputation, recomputed_modules
 from leanstep.strategies.recomputation.recorder import OperatorRecomputation
+from leanstep.tracing.estimate import Estimate
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _MOST_LEVELS = 96
@@ -114,6 +115,16 @@ class ActivationCheckpointing(Strategy):
         return sum(map(analysis.partitioner.saving, self._blocks(analysis))) * (
             0.7 if self.keep_products else 1
         )
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        taken = {module for block in estimate.recomputed for module in block.modules()}
+        slowdown = _MODE_SLOWDOWN if self.keep_products else 1.0
+        for block in self._blocks(analysis):
+            if not taken or block.modules().isdisjoint(taken):
+                estimate.recompute(block, keeps_products=bool(self.keep_products), host_factor=slowdown)
+
+    def is_estimated(self) -> bool:
+        return self.segment_ratio is None
 
     def describe(self, analysis: Analysis) -> str:
         if self.segment_ratio is not None:

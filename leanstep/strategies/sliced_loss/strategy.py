@@ -69,6 +69,7 @@ class SlicedLoss(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         pattern = analysis.fact(_find)
+        hooks.placement.weights_kept |= pattern.weights  # heads are told by their weight
         _install(hooks, pattern, self.tile or _default_tile(pattern), analysis.profile.looked_up)
 
     def describe(self, analysis: Analysis) -> str:

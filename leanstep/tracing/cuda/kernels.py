@@ -10,9 +10,10 @@ from torch import Tensor
 
 from leanstep import _torch
 from leanstep._torch import aten, run_composite
+from leanstep.core import tracer
 from leanstep.tracing.cuda.attention import attend
 from leanstep.tracing.cuda.autocast import autocast_kernels, cast
-from leanstep.tracing.patching import intercepted
+from leanstep.tracing.patching import intercepted, patched_in_thread
 from leanstep.tracing.scratch import layout_of
 from leanstep.tracing.target import Target
 
@@ -103,10 +104,14 @@ def _rnn(mode: int, is_packed: bool, source: Tensor, *args: Any) -> tuple[Tensor
     return (output, last) if cell is None else (output, last, last_cell)
 
 
-def _hidden_from_function_modes(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _when_simulating(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher is shared with threads that train on the CPU meanwhile."""
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(aten, packet), overload or "default")
+
     def run(*args: Any, **kwargs: Any) -> Any:
         with _torch.no_function_modes():
-            return kernel(*args, **kwargs)
+            return kernel(*args, **kwargs) if tracer.simulated() else run_composite(operator, *args, **kwargs)
 
     return run
 
@@ -128,7 +133,7 @@ def _composite_kernels(target: Target) -> dict[str, Callable[..., Any]]:
     for name, mode in _RNN_MODES.items() if target.cudnn else ():
         kernels[f"{name}.input"] = functools.partial(_rnn, mode, False)
         kernels[f"{name}.data"] = functools.partial(_rnn, mode, True)
-    return {name: _hidden_from_function_modes(kernel) for name, kernel in kernels.items()}
+    return {name: _when_simulating(name, kernel) for name, kernel in kernels.items()}
 
 
 def _also_the_cpu(devices: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
@@ -144,6 +149,6 @@ def cuda_kernels(target: Target) -> Iterator[None]:
         # With a kernel of its own, this one keeps its fused derivative.
         _torch.kernels_replaced("CPU", {"_fused_rms_norm": _only_on_cuda}),
         _torch.kernels_replaced("AutogradCPU", _composite_kernels(target)),
-        _torch.patched(*_torch.FOREACH_DEVICES, lambda: ["cuda", "cpu"]),
+        patched_in_thread(*_torch.FOREACH_DEVICES, lambda: ["cuda", "cpu"]),
     ):
         yield

@@ -12,6 +12,7 @@ from leanstep import _torch
 from leanstep.core import tracer
 from leanstep.core.trees import flat_tensors
 from leanstep.tracing.fakes import CPU
+from leanstep.tracing.patching import patched_in_thread
 from leanstep.tracing.python_calls import Host, PythonCalls
 
 
@@ -94,12 +95,12 @@ def cuda_redirected(host: Host | None) -> Iterator[None]:
             return run_backward(*args, **kwargs)
 
     with (
-        _torch.patched(torch.autocast, "__init__", autocast_on_cpu),
-        _torch.patched(torch, "is_autocast_enabled", _for_the_cpu(torch.is_autocast_enabled)),
-        _torch.patched(torch, "get_autocast_dtype", _for_the_cpu(torch.get_autocast_dtype)),
-        _torch.patched(*_torch.BACKWARD_ENTRY, backward_in_mode),
-        _torch.patched(torch.nn.Module, "to", _given_the_cpu(torch.nn.Module.to)),
-        _torch.patched(_torch.DeviceContext, "__init__", _given_the_cpu(_torch.DeviceContext.__init__)),
+        patched_in_thread(torch.autocast, "__init__", autocast_on_cpu),
+        patched_in_thread(torch, "is_autocast_enabled", _for_the_cpu(torch.is_autocast_enabled)),
+        patched_in_thread(torch, "get_autocast_dtype", _for_the_cpu(torch.get_autocast_dtype)),
+        patched_in_thread(*_torch.BACKWARD_ENTRY, backward_in_mode),
+        patched_in_thread(torch.nn.Module, "to", _given_the_cpu(torch.nn.Module.to)),
+        patched_in_thread(_torch.DeviceContext, "__init__", _given_the_cpu(_torch.DeviceContext.__init__)),
         mode,
     ):
         yield

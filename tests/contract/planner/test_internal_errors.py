@@ -5,16 +5,21 @@ import logging
 import pytest
 import torch
 
-import leanstep
+from leanstep.backends.select import backend_for, resolve_hardware
 from leanstep.core.faults import STRICT_VARIABLE
+from leanstep.core.options import Options
+from leanstep.core.plans import Plan
+from leanstep.planner.planner import Planner
+from leanstep.runtime.workload import Workload
 from leanstep.strategies.recomputation import strategy
 from tests import models
-from tests.plain import row, sgd
+from tests.plain import sgd
 
 
-def report():
-    model = models.tower(16, 3)
-    return leanstep.plan(model, sgd(model), models.classify, models.labelled(256, 16)(0), device="cpu")
+def failure(strategy, settings, loss_fn=models.classify):
+    model, backend = models.tower(16, 3), backend_for(resolve_hardware("cpu", None, None))
+    workload = Workload(model, sgd(model), loss_fn, models.labelled(256, 16)(0))
+    return Planner(workload, backend, Options("no")).predictor.outcome(Plan({strategy: settings})).error
 
 
 @pytest.fixture
@@ -24,13 +29,13 @@ def broken(monkeypatch):
 
 def test_in_strict_mode_it_raises(broken):
     with pytest.raises(AttributeError, match="add"):
-        report()
+        failure("activation_checkpointing", {})
 
 
-def test_otherwise_the_row_says_whose_bug_it_is_and_the_log_has_the_traceback(broken, monkeypatch, caplog):
+def test_otherwise_the_reason_says_whose_bug_it_is_and_the_log_has_the_traceback(broken, monkeypatch, caplog):
     monkeypatch.delenv(STRICT_VARIABLE)
     with caplog.at_level(logging.DEBUG, "leanstep"):
-        reason = row(report(), "activation_checkpointing").reason
+        reason = failure("activation_checkpointing", {})
     assert "a bug in leanstep (AttributeError" in reason and "The step fails" not in reason
     assert any(record.exc_info and record.exc_info[0] is AttributeError for record in caplog.records)
 
@@ -42,6 +47,5 @@ def test_the_users_own_error_under_a_strategy_is_the_steps(slip):
             slip(batch[0])
         return models.classify(model, batch)
 
-    model = models.tower(16, 3)
-    found = leanstep.plan(model, sgd(model), loss_fn, models.labelled(256, 16)(0), device="cpu")
-    assert row(found, "gradient_accumulation").reason.startswith("The step fails with it")
+    reason = failure("gradient_accumulation", {"micro_batch_size": 64}, loss_fn)
+    assert reason.startswith("The step fails with it")

@@ -1,0 +1,221 @@
+"""Searches on estimates, traces the winner, and corrects the estimates by what the trace shows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from leanstep.core import progress
+from leanstep.core.faults import logger
+from leanstep.core.plans import Plan, Settings
+from leanstep.core.trace import Trace
+from leanstep.planner.budget import Limits
+from leanstep.planner.decision import Decision
+from leanstep.planner.predictor import Outcome
+from leanstep.planner.search import NEVER, Choice, Score, Search
+from leanstep.planner.sharding import search_across_ranks
+from leanstep.strategies.base import Declined
+from leanstep.strategies.registry import STRATEGIES, strategies_of
+from leanstep.tracing.footprint import safety_margin
+from leanstep.tracing.timing import remapping_seconds
+from leanstep.units import MIB
+
+if TYPE_CHECKING:
+    from leanstep.planner.planner import Planner
+
+_EFFORT = 80_000  # traced operators, after which a plan is no longer refined
+_MOST_CHECKS = 6
+_GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
+_WORTH_A_CHECK = 0.98  # of the best checked plan's cost
+_POOR_ESTIMATE = 0.1  # of the budget: after such an error, every candidate is traced
+_WORTH_A_FORWARD_PASS = 1.3
+# How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
+# runs, and where lower precision rarely pays.
+_PENALTIES = {"other_random_draws": (1.03, 2.0), "lower_precision": (1.1, 4.0), "inexact": (1.5, 4.0)}
+
+
+class Selection:
+    """One decision's search. Only `Planner.judge` says that a plan fits."""
+
+    def __init__(
+        self, planner: "Planner", limits: Limits, declined: dict[str, Declined], always: Plan
+    ) -> None:
+        """`always` is added to a plan when it is checked."""
+        self.planner, self.limits, self._declined, self._always = planner, limits, declined, always
+        self._plain = planner.baseline or Trace()
+        self._predictor, self._analysis = planner.predictor, planner.predictor.analysis
+        self._estimates = planner.estimator.is_usable
+        self._gaps = planner.hardware.is_cuda * int(limits.room * _GAPS + min(_LEAST_GAPS, limits.room / 20))
+        self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
+        self._checked: dict[Plan, Decision | None] = {}
+        self._scores: dict[tuple[Plan, int], Score] = {}
+        self._deadline = self._predictor.operators + _EFFORT
+
+    def best(self, base: Plan) -> Decision:
+        """The fastest plan that fits, or else the smallest."""
+        while len(self._checked) < _MOST_CHECKS:
+            progress.say("searching for a plan")
+            find = partial(search_across_ranks, self) if self._analysis.ranks > 1 else self.search
+            plan = find(base, self._declined)
+            if self._estimates and self.planner.estimator.sharpen(plan):
+                self._scores.clear()
+                continue
+            costs = [self.score(done).cost for done, found in self._checked.items() if found and found.fits]
+            if plan in self._checked or (costs and self.score(plan).cost > _WORTH_A_CHECK * min(costs)):
+                break
+            if self._check(plan):
+                break
+        found = [(plan, decision) for plan, decision in self._checked.items() if decision is not None]
+        fitting = [pair for pair in found if pair[1].fits]
+        if fitting:
+            return min(fitting, key=lambda pair: self.score(pair[0]).cost)[1]
+        smallest = min((decision for _, decision in found), key=lambda d: d.need, default=None)
+        return self.planner.with_shortfall(smallest or self._judge(base))
+
+    def _judge(self, plan: Plan) -> Decision:
+        plan = Plan({**plan.strategies, **self._always.strategies})
+        return self.planner.check(plan, self.limits, self._declined)
+
+    def _check(self, plan: Plan) -> bool:
+        """Trace the plan, and learn from it. Returns whether there is nothing left to gain."""
+        progress.say("checking the plan")
+        expected, guess, room = self.score(plan), self._outcome(plan), self.limits.room
+        found = self._predictor.tried(partial(self._judge, plan))
+        self._scores.clear()
+        if isinstance(found, Outcome):
+            self._checked[plan], self._predictor.outcomes[plan], self._estimates = None, found, False
+            return False
+        self._checked[plan] = found
+        traced = self._predictor.outcomes[plan] = self._predictor.read(found.trace)
+        error, spare = traced.peak - guess.peak, room - traced.peak - self._margin(traced)
+        logger.debug("Fits: %s, with %d to spare. Estimate: %+d. %s", found.fits, spare, -error, plan)
+        if self._estimates and abs(error) > _POOR_ESTIMATE * max(room, traced.peak):
+            self._estimates = False
+            return False
+        self._errors[frozenset(plan.strategies)] = error
+        if found.fits:
+            self._gaps = min(self._gaps, spare)
+            return expected.fits and error > -room // 50
+        if spare >= 0 and found.need > room:  # the allocator's gaps are at fault
+            self._gaps = max(self._gaps, spare) + room * len(self._checked) // 60
+        # The smallest plan there is: only a large error could have hidden a smaller one.
+        return not expected.fits and spare < -room // 50 and error < room // 50
+
+    def _outcome(self, plan: Plan) -> Outcome:
+        return (self.planner.estimator if self._estimates else self._predictor).outcome(plan)
+
+    def _margin(self, outcome: Outcome) -> int:
+        return safety_margin(outcome.trace or self._plain, self.planner.hardware, self.limits.room)
+
+    def score(self, plan: Plan, spare: int = 0) -> Score:
+        """`spare` is to be left free."""
+        if (plan, spare) not in self._scores:
+            self._scores[plan, spare] = self._score(plan, self.limits.room - spare)
+        return self._scores[plan, spare]
+
+    def _score(self, plan: Plan, room: int) -> Score:
+        outcome, host = self._outcome(plan), self.limits.host
+        if outcome.error:
+            return Score(fails=True, ran_out=outcome.ran_out)
+        if host is not None and outcome.host_bytes > host:
+            return Score(host_is_short=True)
+        need, seconds = outcome.peak + self._margin(outcome) + self._gaps, outcome.seconds
+        if checked := self._checked.get(plan):
+            need = checked.need
+            if checked.fits and self.planner.hardware.is_cuda and len(self._checked) > 1:
+                seconds += remapping_seconds(checked.trace, room)
+        elif outcome.trace is None:
+            need += self._errors.get(frozenset(plan.strategies), 0)
+        for strategy in strategies_of(plan):
+            seconds *= strategy.penalty * self._penalty(strategy.numerics(self._analysis))
+        return Score(need, seconds, need <= room)
+
+    def _penalty(self, numerics: str) -> float:
+        return _PENALTIES.get(numerics, (1, 1))[not self.planner.hardware.is_gpu]
+
+    def search(self, base: Plan, declined: dict[str, Declined], spare: int = 0) -> Plan:
+        planner, score = self.planner, partial(self.score, spare=spare)
+        if not planner.hardware.is_gpu and score(base).fits:
+            return base
+        names = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]
+        if not planner.options.train:
+            names = [name for name in names if STRATEGIES[name].helps_evaluation]
+        # The zero-cost strategies need little of the analysis, and are often enough.
+        cheap = self._choices(
+            [name for name in names if STRATEGIES[name].role == "zero_cost"], base, declined
+        )
+        plan = self._engine(cheap, base, score).run()
+        if score(plan).fits:
+            return plan
+        # Under hooks a model that the user compiled runs eagerly, so its blocks are compiled instead.
+        base = planner.compiled(base)
+        choices = self._choices(names, base, declined)
+        plan = self._engine(choices, base, score).run()
+        for name in names:
+            if (
+                STRATEGIES[name].role == "graded"
+                and name not in base
+                and not planner.is_excluded(name, declined)
+            ):
+                plan = self._with_fallbacks(plan, name, choices, base, score)
+        return plan
+
+    def _engine(self, choices: dict[str, Choice], base: Plan, score: Callable[[Plan], Score]) -> Search:
+        return Search(
+            choices, base, score, self.limits.room, lambda: self._predictor.operators > self._deadline
+        )
+
+    def _choices(self, names: list[str], base: Plan, declined: dict[str, Declined]) -> dict[str, Choice]:
+        choices = {}
+        for name in names:
+            offer = declined.get(name) or self.planner.offer(name)
+            if isinstance(offer, Declined):
+                declined[name] = offer
+            elif name not in base:
+                choices[name] = self._choice(name, offer)
+            elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
+                choices[name] = self._choice(name, [offer[0][offer[0].index(base.strategies[name]) :]])
+        return choices
+
+    def _choice(self, name: str, families: list[list[Settings]]) -> Choice:
+        kind, analysis = STRATEGIES[name], self._analysis
+        savings: dict[int, float] = {}
+
+        def saving(settings: Settings) -> float:
+            if id(settings) not in savings:
+                savings[id(settings)] = kind.from_settings(settings).estimated_saving(analysis)
+            return savings[id(settings)]
+
+        lowers = kind.from_settings(families[0][0]).numerics(analysis) == "lower_precision"
+        return Choice(kind.role, families, saving, lowers)
+
+    def _with_fallbacks(
+        self, best: Plan, name: str, choices: dict[str, Choice], base: Plan, score: Callable[[Plan], Score]
+    ) -> Plan:
+        """Search again with a strategy's fallbacks, if `best` is too large or changes the numerics."""
+        probe = best
+        if score(best).fits:
+            for strategy in strategies_of(best):
+                if (
+                    strategy.name not in base
+                    and self._penalty(strategy.numerics(self._analysis)) > _WORTH_A_FORWARD_PASS
+                ):
+                    probe = probe.using(strategy.name, None)
+            if probe == best:
+                return best
+        families = [[s.settings() for s in family] for family in STRATEGIES[name].fallbacks(self._analysis)]
+        if not families:
+            return best
+
+        def need(index: int) -> int:
+            return score(probe.using(name, families[index][-1])).need
+
+        at = len(families) // 2
+        for step in (1, -1):
+            while 0 <= at + step < len(families) and need(at + step) < need(at):
+                at += step
+        usual = probe.using(name, choices[name].families[0][-1]) if name in choices else probe
+        if need(at) > 0.99 * min(score(usual).need, score(probe).need, NEVER - 1):
+            return best
+        merged = {**choices, name: self._choice(name, [families[at]])}
+        engine = self._engine({other: merged[other] for other in STRATEGIES if other in merged}, base, score)
+        return engine.better(best, engine.run())

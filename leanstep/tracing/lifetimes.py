@@ -1,0 +1,184 @@
+"""One traced step as arrays: when each tensor lives, what each operator costs, where each module runs.
+
+A position is the index of an event in the step's trace.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from leanstep import _torch
+from leanstep.core import tracer
+from leanstep.core.hardware import Hardware
+from leanstep.core.trace import Allocation, Note, Operator, Release, Trace
+from leanstep.core.trees import tensors_in
+from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.hooks import Hooks
+from leanstep.tracing.cuda.caching_allocator import GRAIN
+from leanstep.tracing.timing import event_seconds, last_step
+
+Array = np.ndarray[Any, Any]
+_PER_ROW = ("activations", "temporaries", "workspaces")
+
+
+@dataclass(frozen=True)
+class Span:
+    """One call of a block: its forward pass, its backward pass, and the tensors at its edges."""
+
+    start: int
+    end: int
+    backward_start: int
+    backward_end: int
+    inputs: list[int]
+    outputs: list[int]
+    nodes: int  # how many autograd had made by its end
+
+
+def mark(hooks: Hooks) -> None:
+    """Have a traced step note its modules' calls and its gradients, for `Lifetimes`."""
+
+    def run(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if _torch.in_backward() or not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        tracer.note("tensors", (("enter", module, _torch.next_node_number()), tensors_in((args, kwargs))))
+        result = forward(*args, **kwargs)
+        tracer.note("tensors", (("leave", module, _torch.next_node_number()), tensors_in(result)))
+        return result
+
+    @contextmanager
+    def gradients() -> Iterator[None]:
+        yield
+        for parameter in hooks.parameters:
+            if parameter.grad is not None:
+                tracer.note("tensors", (("gradient", parameter, 0), [parameter.grad]))
+
+    for name, module in hooks.model.named_modules():
+        hooks.wrap(Block(name, module), lambda forward, module=module: partial(run, module, forward))  # type: ignore[misc]
+    hooks.around_step.append(gradients)
+
+
+class Lifetimes:
+    """Of a marked trace's last step, with its optimizer state there from the start."""
+
+    def __init__(self, trace: Trace, hooks: Hooks, hardware: Hardware) -> None:
+        self.hardware, self.trace, self.parameters = hardware, trace, hooks.parameters
+        self.weights_kept = hooks.placement.weights_kept
+        first = last_step(trace.events)
+        events = trace.events[first:]
+        self.end = self.backward = self.update = len(events)
+        self.host, self.work, self.syncs = map(np.array, event_seconds(events, hardware))
+        self.is_product = np.array([type(event) is Operator and event.flops > 0 for event in events])
+        self._index = self._read_allocations(trace, first)
+        self._spans: dict[Block, list[Span]] = {}
+        self._calls: dict[nn.Module, list[Span]] = defaultdict(list)
+        self.gradients: dict[Tensor, int] = {}  # the index of each parameter's
+        self._read_notes(events)
+        self.completed = self._completions(hooks.model)
+        self.per_row = self._per_row()
+        self.first_gradient = min(self.completed.values(), default=self.update)
+        self.last_gradient = max(self.completed.values(), default=self.update)
+        self._by_birth = np.argsort(self.born, kind="stable")
+        self._births = self.born[self._by_birth]
+        self._operators = np.array([i for i, event in enumerate(events) if type(event) is Operator])
+
+    def _read_allocations(self, trace: Trace, first: int) -> dict[Allocation, int]:
+        lives: dict[Allocation, list[int]] = {}
+        for position, event in enumerate(trace.events, -first):
+            if type(event) is Allocation and event.bytes and not event.on_host:
+                lives[event] = [max(position, 0), self.end]
+            elif type(event) is Release and event.allocation in lives:
+                lives[event.allocation][1] = position
+        lives = {allocation: life for allocation, life in lives.items() if life[1] > 0}
+        for allocation, life in lives.items():
+            if life[1] == self.end and allocation.category in ("optimizer_state", "workspaces"):
+                life[0] = 0
+        self.allocations, grain = list(lives), GRAIN if self.hardware.is_cuda else 1
+        self.sizes = np.array([-(-a.bytes // grain) * grain for a in lives], dtype=np.float64)
+        self.born, self.freed = np.array(list(lives.values()), dtype=np.int64).reshape(-1, 2).T
+        self.last_read = np.array([allocation.last_read for allocation in lives], dtype=np.int64)
+        self.is_optional = np.array([allocation.optional for allocation in lives], dtype=bool)
+        self.is_input = np.array([allocation.category == "inputs" for allocation in lives], dtype=bool)
+        return {allocation: index for index, allocation in enumerate(lives)}
+
+    def _read_notes(self, events: list[Any]) -> None:
+        entered: list[tuple[int, int, list[int]]] = []
+        calls, positions, numbers = [], [], []
+        for position, event in enumerate(events):
+            if type(event) is not Note:
+                continue
+            if event.kind == "node":
+                positions.append(position)
+                numbers.append(event.value)
+            elif event.kind == "phase" and event.value == "backward":
+                self.backward = position
+            elif event.kind == "phase" and event.value == "optimizer":
+                self.update = position
+            elif event.kind == "tensors":
+                (what, owner, node), allocations = event.value
+                found = [self._index[a] for a in allocations if a in self._index]
+                if what == "enter":
+                    entered.append((position, node, found))
+                elif what == "leave":
+                    calls.append((owner, *entered.pop(), position, node, found))
+                elif found:
+                    self.gradients[owner] = found[0]
+        self.backward = min(self.backward, self.update)
+        late = [(p, min(n, 2**62)) for p, n in zip(positions, numbers, strict=True) if p > self.backward]
+        # Autograd runs the latest node first, so backward passes through a call when it is among its nodes.
+        lowest = -np.minimum.accumulate(np.array([number for _, number in late], dtype=np.int64))
+        reached = [*(position for position, _ in late), self.update]
+        for module, start, first_node, inputs, end, last_node, outputs in calls:
+            here, past = np.searchsorted(lowest, [-last_node, -first_node], side="right")
+            self._calls[module].append(
+                Span(start, end, reached[here], reached[past], inputs, outputs, last_node)
+            )
+
+    def _completions(self, model: nn.Module) -> dict[Tensor, int]:
+        """Where each gradient is complete, which for a tied weight is long after it appears."""
+        completed = {parameter: int(self.born[index]) for parameter, index in self.gradients.items()}
+        for module in model.modules():
+            for parameter in module.parameters(recurse=False):
+                if parameter in completed and (calls := self._calls.get(module)):
+                    completed[parameter] = max(completed[parameter], calls[0].backward_end - 1)
+        return completed
+
+    def _per_row(self) -> Array:
+        """Which tensors grow with the batch. Those in backward with a weight's shape are its gradient."""
+        shapes = {shape for p in self.parameters for shape in (tuple(p.shape), tuple(p.shape)[::-1])}
+        return np.array(
+            [
+                allocation.category in _PER_ROW
+                and 0 < born < self.update
+                and not (born > self.backward and allocation.shape in shapes)
+                for allocation, born in zip(self.allocations, self.born, strict=True)
+            ],
+            dtype=bool,
+        )
+
+    def made_in(self, span: Span) -> Array:
+        return self._by_birth[slice(*np.searchsorted(self._births, [span.start, span.end]))]
+
+    def products_of(self, span: Span) -> Array:
+        """The results of the call's matrix products, convolutions and attention."""
+        made = self.made_in(span)
+        makers = self._operators[np.searchsorted(self._operators, self.born[made])]
+        return made[self.is_product[makers] & (self.freed[made] > makers)]
+
+    def spans(self, block: Block) -> list[Span]:
+        if block.span is None:
+            return self._calls.get(block.module, [])
+        if block not in self._spans:
+            children: Any = block.module
+            firsts, lasts = (self._calls.get(children[i], []) for i in (block.span[0], block.span[1] - 1))
+            self._spans[block] = [
+                Span(a.start, b.end, b.backward_start, a.backward_end, a.inputs, b.outputs, b.nodes)
+                for a, b in zip(firsts, lasts, strict=False)
+            ]
+        return self._spans[block]
