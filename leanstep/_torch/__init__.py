@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from leanstep._torch.allocators import *
 from leanstep._torch.autograd import *
+from leanstep._torch.deferring import *
 from leanstep._torch.dispatch import *
 from leanstep._torch.hooks import *
 from leanstep._torch.modules import *

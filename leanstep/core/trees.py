@@ -118,3 +118,7 @@ def flat_tensors(*values: Any) -> list[torch.Tensor]:
         elif isinstance(value, list | tuple):
             found += flat_tensors(*value)
     return found
+
+
+def elements(node: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(node))

@@ -164,14 +164,22 @@ class _Check:
         tolerance = _LOW_PRECISION if half or on_host else _WITH_TRACE
         differences = []
         whole = exact.using(_SPLIT, None)
-        if whole != plain:
-            # With the same random draws, and twice: a recomputation must leave nothing behind.
-            reference = self._reference(plain, random=not on_host, passes=2)
+        same_draws = Plan(
+            {
+                s.name: s.settings()
+                for s in strategies_of(whole)
+                if s.numerics(analysis) != "other_random_draws"
+            }
+        )
+        for part in (part for part in dict.fromkeys((same_draws, whole)) if part != plain):
+            # With the same random draws if it can be, and twice: a recomputation must leave nothing behind.
+            random = part == same_draws and not on_host
+            reference = self._reference(plain, random=random, passes=2)
             if not reference.is_informative:
                 return None
-            difference, what = self._compare(reference, whole, random=not on_host, passes=2)
+            difference, what = self._compare(reference, part, random=random, passes=2)
             if not difference <= tolerance:
-                return self._blame(reference, whole, plain, tolerance, what, random=not on_host)
+                return self._blame(reference, part, plain, tolerance, what, random=random)
             differences.append(difference)
         lowered = None
         if _SPLIT in exact or exact != self.plan:

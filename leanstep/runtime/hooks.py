@@ -37,6 +37,7 @@ class Layer(IntEnum):
     WEIGHTS = auto()
     RECOMPUTATION = auto()
     SAVED_TENSORS = auto()
+    TILES = auto()  # goes both inside and around the other wrappers
 
 
 @dataclass
@@ -70,7 +71,10 @@ class Hooks:
 
         self.around_step: list[Scope] = []
         self.around_pass: list[Scope] = []  # one forward pass and its backward pass
+        self.before_forward: list[Callable[[Any], None]] = []  # given what the pass will run on
         self.around_forward: list[Scope] = []
+        # Given what the loss returned, these give it back with ordinary tensors for their stand-ins.
+        self.after_loss: list[Callable[[Any], Any]] = []
         self.wrappers: dict[Block, list[Wrapper]] = {}
         self.has_modes = False  # something sees every operator
         self.eager = Eager()

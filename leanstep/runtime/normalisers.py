@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from leanstep import _torch
 from leanstep.core.frames import Line, caller_line
 from leanstep.runtime.code_path import CodePath
+from leanstep.runtime.modes import CallMode
 
 Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
 
@@ -70,7 +70,7 @@ def label_count(target: Tensor, weight: Tensor | None, ignore_index: int) -> Ten
     return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
 
 
-class NormaliserCapture(TorchFunctionMode):
+class NormaliserCapture(CallMode):
     """Numbers each reduction by where it is called from, and keeps the counts made at `sites`."""
 
     def __init__(

@@ -38,8 +38,13 @@ class Passes:
 
     def _forward(self, batch: Any, watcher: AbstractContextManager[Any]) -> tuple[Tensor, Any]:
         tracer.note("phase", "forward")
+        for begin in self.hooks.before_forward:
+            begin(batch)
         with entered(self.hooks.around_forward), watcher:
-            loss, outputs = split_result(call_user(self._loss_fn, self.hooks.model, batch))
+            result = call_user(self._loss_fn, self.hooks.model, batch)
+            for finish in self.hooks.after_loss:
+                result = finish(result)
+            loss, outputs = split_result(result)
             return loss, trees.map_tensors(Tensor.detach, outputs)
 
     def backward(self, loss: Tensor, weight: float, *, last: bool) -> None:

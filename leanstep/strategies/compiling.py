@@ -40,7 +40,7 @@ class Compile(Strategy):
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         if not analysis.compiles:
             raise Declined("It takes compile=True.")
-        if not _repeated(analysis):
+        if not compiled_blocks(analysis):
             raise Declined("The model has no repeated block to compile.")
         return [[cls()]]
 
@@ -57,18 +57,19 @@ class Compile(Strategy):
 
             return unwatched(run, always=True)
 
-        for block in _repeated(analysis):
+        for block in compiled_blocks(analysis):
             hooks.wrap(block, partial(wrap, analysis.reduces_to_scalar(block)))
         hooks.around_step.append(_noted)
 
     def describe(self, analysis: Analysis) -> str:
-        return f"Compiles {counted(len(_repeated(analysis)), 'repeated block')}. Its figures are estimates."
+        blocks = counted(len(compiled_blocks(analysis)), "repeated block")
+        return f"Compiles {blocks}. Its figures are estimates."
 
     def numerics(self, analysis: Analysis) -> Numerics:
         return "other_random_draws" if analysis.profile.draws_random else "reordered_sums"
 
 
-def _repeated(analysis: Analysis) -> list[Block]:
+def compiled_blocks(analysis: Analysis) -> list[Block]:
     modules = [block for block in analysis.blocks if block.span is None and any(block.module.children())]
     kinds = Counter(type(block.module) for block in modules)
     return [block for block in modules if kinds[type(block.module)] > 1]

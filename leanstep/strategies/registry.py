@@ -21,6 +21,7 @@ from leanstep.strategies.set_to_none import SetToNone
 from leanstep.strategies.sharded_optimizer import ShardedOptimizer
 from leanstep.strategies.sliced_loss.strategy import SlicedLoss
 from leanstep.strategies.sparse_products import SparseProducts
+from leanstep.strategies.tiling.strategy import Tiling
 from leanstep.strategies.update_in_backward import UpdateInBackward
 from leanstep.strategies.weight_streaming import WeightStreaming
 
@@ -40,6 +41,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
         UpdateInBackward,
         OptimizerOffload,
         ActivationOffload,
+        Tiling,
         WeightStreaming,
         Compile,
         DDP,

@@ -8,12 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.overrides import TorchFunctionMode
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.core.figures import Numerics
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks, Layer
+from leanstep.runtime.modes import CallMode
 from leanstep.strategies.base import Declined, Strategy
 
 _ELEMENTS_AT_ONCE = 2**22
@@ -57,7 +57,7 @@ class SparseProducts(Strategy):
         return "reordered_sums"
 
 
-class _Products(TorchFunctionMode):
+class _Products(CallMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

@@ -59,12 +59,13 @@ class _Recomputed:
         return partial(self._run, forward)
 
 
+def is_recomputed(hooks: Hooks, block: Block) -> bool:
+    return any(isinstance(wrapper, _Recomputed) for wrapper in hooks.wrappers[block])
+
+
 def recomputed_modules(hooks: Hooks) -> set[nn.Module]:
     """The modules inside blocks that are recomputed already."""
-    blocks = [
-        b for b, wrappers in hooks.wrappers.items() if any(isinstance(w, _Recomputed) for w in wrappers)
-    ]
-    return {module for block in blocks for module in block.modules()}
+    return {module for block in hooks.wrappers if is_recomputed(hooks, block) for module in block.modules()}
 
 
 class Recomputation:

@@ -89,7 +89,7 @@ class ActivationCheckpointing(Strategy):
         return (
             ()
             if self.segment_ratio is None
-            else {Resource.SAVED_TENSORS, Resource.WEIGHTS, Resource.OPERATORS}
+            else {Resource.SAVED_TENSORS, Resource.WEIGHTS, Resource.OPERATORS, Resource.OPERATOR_ORDER}
         )
 
     def obstacle(self, analysis: Analysis) -> str:

@@ -8,7 +8,7 @@ each part of its gradient is written once.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,31 @@ from leanstep.core.hardware import Hardware
 _ALIGNMENT = 64  # cuBLAS is several times slower on sizes that are no multiple of 8
 
 
+class Curve(NamedTuple):
+    """What is done to each logit: cap * tanh(scale * logit), or with no cap just the scaling."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def times(self, factor: float) -> "Curve":
+        return Curve(self.scale * factor) if self.cap is None else Curve(self.scale, self.cap * factor)
+
+    def of(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.scale == 1 else logits * self.scale
+        return scaled if self.cap is None else scaled.tanh() * self.cap
+
+    def in_place(self, logits: Tensor) -> Tensor:
+        scaled = logits if self.scale == 1 else logits.mul_(self.scale)
+        return scaled if self.cap is None else scaled.tanh_().mul_(self.cap)
+
+    @property
+    def slope(self) -> float:
+        """At zero."""
+        return self.scale * (self.cap or 1)
+
+
 @dataclass(frozen=True)
-class Tiling:
+class Slices:
     elements: int  # logits held at once
     dtype: torch.dtype  # of the products
     hardware: Hardware
@@ -38,8 +61,8 @@ class Tiling:
         """Whether the device multiplies inputs of this type into float32."""
         return self.hardware.has_wide_products(bf16=self.dtype is torch.bfloat16)
 
-    def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Tiling"]]:
-        """Each run of classes, with its tiling. Only full tiles are worth a compilation."""
+    def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Slices"]]:
+        """Each run of classes, with its settings. Only full tiles are worth a compilation."""
         width = max(_ALIGNMENT, self.elements // max(rows, features) // _ALIGNMENT * _ALIGNMENT)
         fuses = self.fuse is not None and not tracer.simulated()
         # Compiled kernels need no float32 copy of a tile, and fewer tiles spare the host.
@@ -56,7 +79,7 @@ class Tiling:
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self.fuse is not None:
             return torch.nn.functional.linear(hidden, weight, bias if bias is None else bias.to(self.dtype))
-        if self.wide_products and self.dtype != self.wide:
+        if self.wide_products:
             logits = torch.mm(hidden, weight.t(), out_dtype=self.wide)
         else:
             logits = torch.mm(hidden, weight.t()).to(self.wide)
@@ -75,30 +98,54 @@ class Tiling:
 
 
 def _summarise(
-    logits: Tensor, column: Tensor, weights: Tensor | None
+    logits: Tensor, bias: Tensor | None, curve: Curve, column: Tensor, weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Per row of a tile: the log of the sum of exponentials, the label's logit, and the weighted sum."""
-    picked = logits.gather(1, column.clamp(0, logits.size(1) - 1).unsqueeze(1)).squeeze(1)
     if torch.compiler.is_compiling():
-        logits = logits.float()
+        logits = curve.of(logits.float())
         normaliser = logits.logsumexp(1).double()
     else:
-        # log_softmax is one kernel where logsumexp is four.
-        normaliser = logits[:, 0].double() - logits.log_softmax(1)[:, 0]
-    return normaliser, picked.to(logits.dtype), None if weights is None else logits @ weights
+        # log_softmax is one kernel where logsumexp is four. Any class will do that no bias has banned.
+        logits = curve.in_place(logits)
+        if bias is None:
+            normaliser = logits[:, 0].double() - logits.log_softmax(1)[:, 0]
+        else:
+            best = bias.argmax(0, keepdim=True)
+            own, share = (x.index_select(1, best)[:, 0] for x in (logits, logits.log_softmax(1)))
+            normaliser = torch.where(own == -torch.inf, own, own.double() - share)
+    picked = logits.gather(1, column.clamp(0, logits.size(1) - 1).unsqueeze(1)).squeeze(1)
+    return normaliser, picked, None if weights is None else logits @ weights
 
 
 def _slopes(
-    logits: Tensor, normaliser: Tensor, column: Tensor, hit: Tensor, spread: Tensor | None, dtype: torch.dtype
+    logits: Tensor,
+    curve: Curve,
+    normaliser: Tensor,
+    column: Tensor,
+    hit: Tensor,
+    spread: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """softmax - hit at the label - spread everywhere. Subtracted before rounding, as a plain loop does."""
+    """softmax - hit at the label - spread everywhere. Subtracted before rounding, as a plain loop does.
+
+    Under a cap, each is then multiplied by the share of the curve's slope that is left there.
+    """
     if torch.compiler.is_compiling():
         is_label = torch.arange(logits.size(1), device=logits.device) == column.unsqueeze(1)
-        slopes = (logits.float() - normaliser.unsqueeze(1)).exp() - is_label * hit.unsqueeze(1)
-        return logits.copy_(slopes if spread is None else slopes - spread)
+        values = curve.of(logits.float())
+        slopes = (values - normaliser.unsqueeze(1)).exp() - is_label * hit.unsqueeze(1)
+        slopes = slopes if spread is None else slopes - spread
+        return logits.copy_(slopes if curve.cap is None else slopes * (1 - (values / curve.cap) ** 2))
     inside = column.clamp(0, logits.size(1) - 1).unsqueeze(1)
     change = (hit * (inside.squeeze(1) == column)).unsqueeze(1)
-    logits.sub_(normaliser.unsqueeze(1))
+    if curve.cap is not None:
+        tanh = Curve(curve.scale).in_place(logits).tanh_()
+        slopes = (
+            torch.add(-normaliser.unsqueeze(1), tanh, alpha=curve.cap).exp_().scatter_add_(1, inside, -change)
+        )
+        slopes = slopes if spread is None else slopes.sub_(spread)
+        return slopes.addcmul_(slopes, tanh.square_(), value=-1).to(dtype)
+    curve.in_place(logits).sub_(normaliser.unsqueeze(1))
     if spread is not None:
         return logits.exp_().scatter_add_(1, inside, -change).sub_(spread).to(dtype)
     at_label = (logits.gather(1, inside).exp() - change).to(dtype)
@@ -106,8 +153,24 @@ def _slopes(
     return torch.exp(logits, out=slopes).scatter_(1, inside, at_label)
 
 
+def best_classes(hidden: Tensor, weight: Tensor, bias: Tensor | None, slices: Slices, curve: Curve) -> Tensor:
+    """Each row's argmax, the first among equals, of the logits as a plain loop would round them."""
+    low = hidden.to(slices.dtype).contiguous()
+    highest = low.new_full([len(low)], -torch.inf)
+    best = torch.zeros_like(highest, dtype=torch.long)
+    for part, _ in slices.tiles(len(low), *weight.shape):
+        operands = (None if x is None else x[part].to(slices.dtype) for x in (weight, bias))
+        value, column = curve.in_place(torch.nn.functional.linear(low, *operands)).max(1)  # type: ignore[arg-type]
+        best = torch.where(value > highest, column + part.start, best)
+        highest = torch.maximum(highest, value)
+    return best
+
+
 class RowLosses(torch.autograd.Function):
-    """Each row's loss: -hit * log p(label) - sum over classes of spread * log p(class)."""
+    """Each row's loss: -hit * log p(label) - sum over classes of spread * log p(class).
+
+    With no `hit`, it is the log of the softmax's denominator.
+    """
 
     @staticmethod
     def forward(
@@ -116,67 +179,70 @@ class RowLosses(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         labels: Tensor,
-        hit: Tensor,
+        hit: Tensor | None,
         spread: Tensor | None,
-        tiling: Tiling,
+        slices: Slices,
+        curve: Curve,
     ) -> Tensor:
-        low = hidden.to(tiling.dtype).contiguous()
+        low, has_labels = hidden.to(slices.dtype).contiguous(), hit is not None
+        hit = torch.zeros_like(labels, dtype=slices.wide) if hit is None else hit
         # In float64: logits near -100, as GPT-2's are, would leave float32 too few digits.
         normaliser = torch.full_like(hit, -torch.inf, dtype=torch.float64)
         picked, summed = torch.zeros_like(hit), torch.zeros_like(hit)
-        for part, here in tiling.tiles(len(low), *weight.shape):
-            logits = here.logits(low, weight[part].to(tiling.dtype), None if bias is None else bias[part])
+        for part, here in slices.tiles(len(low), *weight.shape):
+            offsets = None if bias is None else bias[part]
+            logits = here.logits(low, weight[part].to(slices.dtype), offsets)
             column = labels - part.start
             partial, candidate, weighted = here.kernel(_summarise)(
-                logits, column, None if spread is None else spread[part]
+                logits, offsets, curve, column, None if spread is None else spread[part]
             )
             del logits
             normaliser = torch.logaddexp(normaliser, partial)
-            picked = torch.where(column >= 0, candidate, picked)
+            picked = torch.where(column >= 0, candidate, picked) if has_labels else picked
             if weighted is not None:
                 summed += weighted
-        mass = hit if spread is None else hit + spread.sum()
+        mass = (hit if spread is None else hit + spread.sum()) if has_labels else torch.ones_like(hit)
         ctx.save_for_backward(low, weight, bias, labels, hit, spread, normaliser, mass)
-        ctx.tiling, ctx.weight, ctx.hidden_dtype = tiling, weight, hidden.dtype
+        ctx.slices, ctx.curve, ctx.weight, ctx.hidden_dtype = slices, curve, weight, hidden.dtype
         return (mass * normaliser - hit * picked.double() - summed).to(hit.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         low, weight, bias, labels, hit, spread, normaliser, mass = ctx.saved_tensors
-        tiling: Tiling = ctx.tiling
+        slices: Slices = ctx.slices
         wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         # Each row's factor is kept out of the tile, and applied to the much smaller operands.
         shift = normaliser.to(mass.dtype)
         mass = mass * (shift - normaliser).exp().to(mass.dtype)  # what rounding took from the normaliser
-        scale, safe_mass = upstream * mass, torch.where(mass == 0, 1, mass)
-        scaled = (low * scale.unsqueeze(1)).to(tiling.dtype) if wants_weight else low
-        sink = tiling.sink(ctx.weight) if wants_weight else None
+        scale, safe_mass = upstream * mass * ctx.curve.slope, torch.where(mass == 0, 1, mass)
+        scaled = (low * scale.unsqueeze(1)).to(slices.dtype) if wants_weight else low
+        sink = slices.sink(ctx.weight) if wants_weight else None
         to_weight = (
             tracer.label(torch.empty_like(weight), "gradients") if wants_weight and sink is None else sink
         )
-        to_hidden = torch.empty_like(low, dtype=tiling.wide) if wants_hidden else None
+        to_hidden = torch.empty_like(low, dtype=slices.wide) if wants_hidden else None
         to_bias = torch.empty_like(bias) if wants_bias else None
         hit = hit / safe_mass
         with torch.autocast(low.device.type, enabled=False):
-            for part, here in tiling.tiles(len(low), *weight.shape):
-                tile = weight[part].to(tiling.dtype)
+            for part, here in slices.tiles(len(low), *weight.shape):
+                tile = weight[part].to(slices.dtype)
                 everywhere = None if spread is None else spread[part] / safe_mass.unsqueeze(1)
                 logits = here.logits(low, tile, None if bias is None else bias[part])
                 slopes = here.kernel(_slopes)(
-                    logits, shift, labels - part.start, hit, everywhere, tiling.dtype
+                    logits, ctx.curve, shift, labels - part.start, hit, everywhere, slices.dtype
                 )
                 del logits
                 if to_hidden is not None:
-                    tiling.accumulate(to_hidden, slopes, tile, fresh=not part.start)
+                    slices.accumulate(to_hidden, slopes, tile, fresh=not part.start)
                 if to_weight is not None:
-                    tiling.accumulate(to_weight[part], slopes.t(), scaled, fresh=sink is None)
+                    slices.accumulate(to_weight[part], slopes.t(), scaled, fresh=sink is None)
                 if to_bias is not None:
-                    tiling.accumulate(to_bias[None, part], scale.to(tiling.dtype)[None], slopes, fresh=True)
+                    slices.accumulate(to_bias[None, part], scale.to(slices.dtype)[None], slopes, fresh=True)
                 del slopes
         if to_hidden is not None:
             to_hidden = to_hidden.mul_(scale.unsqueeze(1)).to(ctx.hidden_dtype)
-        return to_hidden, to_weight if sink is None else None, to_bias, None, None, None, None
+        return to_hidden, to_weight if sink is None else None, to_bias, None, None, None, None, None
 
 
 class Lookup(torch.autograd.Function):

@@ -1,22 +1,26 @@
-"""Logits that are not computed unless something other than cross-entropy asks for them."""
+"""Logits that are not computed unless something asks for more of them than one number a row."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import ref
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep import _torch
 from leanstep.core import trees
 from leanstep.core.faults import PlanViolation
-from leanstep.runtime.normalisers import LABEL_LOSSES, label_count, loss_arguments
-from leanstep.strategies.sliced_loss.kernel import RowLosses, Tiling
+from leanstep.runtime.normalisers import LABEL_LOSSES, loss_arguments
+from leanstep.strategies.sliced_loss import results
+from leanstep.strategies.sliced_loss.kernel import Curve
+from leanstep.strategies.sliced_loss.results import Head, Logits
 
 _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
 _SWAPS = {"transpose", "permute", "t", "movedim", "swapaxes"}
 _CASTS = {"float", "to", "contiguous", "type_as", "clone"}
+_PRODUCTS, _QUOTIENTS = {"mul", "__mul__", "__rmul__"}, {"div", "true_divide", "__truediv__"}
 _METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "ndimension", "element_size"}
 _ATTRIBUTES = {
     "shape",
@@ -29,17 +33,21 @@ _ATTRIBUTES = {
     "layout",
     "is_sparse",
 }
-_WORTH_SKIPPING = 0.9  # below this share of labelled rows, gathering them pays
 
 
 @dataclass
-class Head:
-    weight: Tensor
-    bias: Tensor | None
-    tiling: Tiling
+class HeadCall:
+    """What the logits of one call of the head share with all that is made from them."""
+
+    head: Head
+    versions: list[tuple[Tensor, int]]  # of what the head reads
     recording: bool = field(default_factory=torch.is_grad_enabled)
     computed_for: str = ""  # the first use that needed the logits themselves
-    versions: list[tuple[Tensor, int]] = field(default_factory=list)
+    members: list[Callable[[], "LazyLogits | None"]] = field(default_factory=list)
+
+    def check_unchanged(self) -> None:
+        if any(_torch.version(tensor) != version for tensor, version in self.versions):
+            raise PlanViolation("sliced_loss", "what the head reads is changed in place before the loss")
 
 
 class _Guard(torch.autograd.Function):
@@ -57,35 +65,28 @@ class _Guard(torch.autograd.Function):
 class LazyLogits(Tensor):
     """Views and slices of the logits are applied to the head's input instead."""
 
-    head: Head
-    hidden: Tensor  # shaped like the logits, with features in place of classes
-    axis: int  # of the classes
-    is_log_probability: bool
+    call: HeadCall
+    logits: Logits
     compute: Callable[[], Tensor]
     computed: Tensor | None
 
     @classmethod
-    def make(
-        cls,
-        head: Head,
-        hidden: Tensor,
-        axis: int,
-        dtype: torch.dtype,
-        compute: Callable[[], Tensor],
-        logged: bool = False,
-    ) -> "LazyLogits":
-        shape = [len(head.weight) if index == axis else size for index, size in enumerate(hidden.shape)]
-        lazy = _Guard.apply(hidden, head.weight, shape, dtype).as_subclass(cls)
-        lazy.head, lazy.hidden, lazy.axis, lazy.is_log_probability = head, hidden, axis, logged
-        lazy.compute, lazy.computed = compute, None
+    def make(cls, call: HeadCall, logits: Logits, compute: Callable[[], Tensor]) -> "LazyLogits":
+        lazy = _Guard.apply(logits.hidden, call.head.weight, logits.shape, logits.dtype).as_subclass(cls)
+        lazy.call, lazy.logits, lazy.compute, lazy.computed = call, logits, compute, None
+        call.members.append(ref(lazy))
         return lazy
 
     def computed_because(self, purpose: str) -> Tensor:
-        if self.computed is None:
-            self.head.computed_for = self.head.computed_for or purpose
-            _check_unchanged(self.head)
-            with torch.enable_grad():  # a metric may ask first, and the loss later
-                self.computed = self.compute()
+        """All that was made from the logits is computed with them, since they may be changed next."""
+        call = self.call
+        if not call.computed_for:
+            call.check_unchanged()
+            call.computed_for = purpose
+            for member in [member for reference in call.members if (member := reference()) is not None]:
+                with torch.set_grad_enabled(call.recording):  # a metric may ask first, and the loss later
+                    member.computed = member.compute()
+        assert self.computed is not None
         return self.computed
 
     @classmethod
@@ -94,18 +95,9 @@ class LazyLogits(Tensor):
         if name in _METADATA or (name == "__get__" and func.__self__.__name__ in _ATTRIBUTES):
             with _torch.plain_tensor_functions():
                 return func(*args, **kwargs)
-        lazy = args[0] if args else kwargs.get("input")
-        alone = sum(isinstance(leaf, cls) for leaf in trees.leaves((args, kwargs)).values()) == 1
-        if (
-            isinstance(lazy, cls)
-            and alone
-            and not lazy.head.computed_for
-            and torch.is_grad_enabled() == lazy.head.recording
-        ):
-            if func in LABEL_LOSSES:
-                result = _loss(lazy, func, loss_arguments(args, kwargs))
-            else:
-                result = _follow(lazy, func, name, args[1:], kwargs) if args else None
+        found = [leaf for leaf in trees.leaves((args, kwargs)).values() if isinstance(leaf, cls)]
+        if len(found) == 1 and not found[0].call.computed_for:
+            result = _without_logits(found[0], func, name, args, kwargs)
             if result is not None:
                 return result
         args, kwargs = trees.map_leaves(
@@ -114,53 +106,71 @@ class LazyLogits(Tensor):
         return func(*args, **kwargs)
 
 
-def _check_unchanged(head: Head) -> None:
-    if any(_torch.version(tensor) != version for tensor, version in head.versions):
-        raise PlanViolation("sliced_loss", "the head's input is changed in place before the loss")
-
-
-def _follow(lazy: LazyLogits, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> LazyLogits | None:
-    hidden, axis, dtype, logged = lazy.hidden, lazy.axis, lazy.dtype, lazy.is_log_probability
-    last, classes = axis == hidden.dim() - 1, len(lazy.head.weight)
-    if name in _RESHAPES | _SWAPS | _CASTS:
-        with _torch.plain_tensor_functions():
-            # One element with no strides: the operator's checks run, and nothing is allocated.
-            tiny = hidden.new_empty([1] * hidden.dim(), dtype=dtype, requires_grad=False)
-            outline = func(tiny if name in _CASTS else tiny.expand(lazy.shape), *args, **kwargs)
-    if name in _CASTS:
-        narrower = not outline.is_floating_point() or outline.element_size() < dtype.itemsize
-        if (
-            narrower
-            or outline.device != hidden.device
-            or outline.element_size() > lazy.head.tiling.wide.itemsize
-        ):
-            return None
-        dtype = outline.dtype
-    elif name in _RESHAPES:
-        if not last or not outline.dim() or outline.size(-1) != classes or outline.dtype != dtype:
-            return None
-        hidden = hidden.reshape(*outline.shape[:-1], hidden.size(-1))
-        axis = hidden.dim() - 1
-    elif name in _SWAPS:
-        marker = hidden.new_empty([2 if index == axis else 1 for index in range(hidden.dim())])
-        hidden, axis = func(hidden, *args, **kwargs), func(marker, *args, **kwargs).shape.index(2)
-    elif name == "__getitem__" and last and _spares_last_axis(args[0], hidden.dim()):
-        hidden = hidden[args[0]]
-        axis = hidden.dim() - 1
-    elif name == "log_softmax" and not logged:
-        dim = args[0] if args else kwargs.get("dim")
-        if dim is None or dim % hidden.dim() != axis or len(args) > 1 or kwargs.get("dtype") is not None:
-            return None
-        logged = True
-    else:
+def _without_logits(lazy: LazyLogits, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call's result, or None if it takes the logits themselves."""
+    if name in _PRODUCTS and len(args) == 2 and args[1] is lazy:
+        args = args[::-1]
+    if (args[0] if args else kwargs.get("input")) is not lazy:
         return None
-    scope = autocast_now(hidden.device.type)
+    if torch.is_grad_enabled() != lazy.call.recording and name != "argmax":
+        return None
+    if func in LABEL_LOSSES:
+        lazy.call.check_unchanged()
+        return results.label_loss(lazy.logits, func, loss_arguments(args, kwargs))
+    if not args or "out" in kwargs:
+        return None
+    if name in results.PER_ROW:
+        lazy.call.check_unchanged()
+        return results.per_row(lazy.logits, func, name, args[1:], kwargs)
+    if (logits := _followed(lazy.logits, func, name, args[1:], kwargs)) is None:
+        return None
+    scope, rest = autocast_now(logits.hidden.device.type), args[1:]
 
     def compute() -> Tensor:
         with scope():
-            return func(lazy.computed_because(name), *args, **kwargs)
+            return func(lazy.computed_because(name), *rest, **kwargs)
 
-    return LazyLogits.make(lazy.head, hidden, axis, dtype, compute, logged)
+    return LazyLogits.make(lazy.call, logits, compute)
+
+
+def _followed(logits: Logits, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Logits | None:
+    hidden, axis, curve = logits.hidden, logits.axis, logits.curve
+    last = axis == hidden.dim() - 1
+    if name in _CASTS or (name == "log_softmax" and not logits.is_log_probability):
+        dim = args[0] if args else kwargs.get("dim")
+        if name == "log_softmax" and (not isinstance(dim, int) or dim % hidden.dim() != axis):
+            return None
+        outline = func(logits.one_element(), *args, **kwargs)
+        widths = logits.dtype.itemsize, outline.element_size(), logits.head.slices.wide.itemsize
+        if (
+            not outline.is_floating_point()
+            or outline.device != hidden.device
+            or list(widths) != sorted(widths)
+        ):
+            return None
+        logged = logits.is_log_probability or name == "log_softmax"
+        return replace(logits, dtype=outline.dtype, is_log_probability=logged)
+    if name in _RESHAPES:
+        outline = func(logits.one_element().expand(logits.shape), *args, **kwargs)
+        if not last or outline.shape[-1:] != logits.shape[-1:] or outline.dtype != logits.dtype:
+            return None
+        return replace(
+            logits, hidden=hidden.reshape(*outline.shape[:-1], hidden.size(-1)), axis=outline.dim() - 1
+        )
+    if name in _SWAPS:
+        marker = hidden.new_empty([2 if index == axis else 1 for index in range(hidden.dim())])
+        axis = func(marker, *args, **kwargs).shape.index(2)
+        return replace(logits, hidden=func(hidden, *args, **kwargs), axis=axis)
+    if name == "__getitem__" and last and _spares_last_axis(args[0], hidden.dim()):
+        hidden = hidden[args[0]]
+        return replace(logits, hidden=hidden, axis=hidden.dim() - 1)
+    if logits.is_log_probability or kwargs:
+        return None
+    if name == "tanh" and curve.cap is None:
+        return replace(logits, curve=Curve(curve.scale, 1.0))
+    if name in _PRODUCTS | _QUOTIENTS and type(args[0]) in (int, float) and 0 < args[0] < math.inf:
+        return replace(logits, curve=curve.times(args[0] if name in _PRODUCTS else 1 / args[0]))
+    return None
 
 
 def autocast_now(kind: str) -> Callable[[], torch.autocast]:
@@ -176,45 +186,3 @@ def _spares_last_axis(index: Any, dimensions: int) -> bool:
     if reach < dimensions and not any(item is Ellipsis for item in items):
         return True
     return bool(items) and isinstance(items[-1], slice) and items[-1] == slice(None)
-
-
-def _loss(lazy: LazyLogits, func: Any, named: dict[str, Any]) -> Tensor | None:
-    head, target, class_weights = lazy.head, named["target"], named["weight"]
-    if (
-        target.dtype != torch.long
-        or lazy.axis != 1
-        or target.shape != lazy.shape[:1] + lazy.shape[2:]
-        or (func is F.nll_loss and not lazy.is_log_probability)
-        or named["reduction"] not in ("mean", "sum", "none")
-        or named.get("size_average") is not None
-        or named.get("reduce") is not None
-        or (class_weights is not None and class_weights.requires_grad)
-    ):
-        return None
-    _check_unchanged(head)
-    wide, classes = head.tiling.wide, len(head.weight)
-    kind = target.device.type
-    result_dtype = wide if torch.is_autocast_enabled(kind) else lazy.dtype
-    hidden, labels = lazy.hidden.movedim(1, -1).flatten(0, -2), target.reshape(-1)
-    counted = labels != named["ignore_index"]
-    rows = counted.nonzero().squeeze(1)
-    skips = 0 < len(rows) < _WORTH_SKIPPING * len(labels)
-    if skips:
-        hidden, labels, counted = hidden.index_select(0, rows), labels[rows], counted[rows]
-    labels = labels * counted
-    smoothing = named["label_smoothing"]
-    with torch.autocast(kind, enabled=False):
-        weights = hidden.new_ones(classes, dtype=wide) if class_weights is None else class_weights.to(wide)
-        hit = weights.index_select(0, labels) * (
-            1 - smoothing
-        )  # raises on a label out of range, as torch does
-        spread = weights * (smoothing / classes) if smoothing else None
-        losses = RowLosses.apply(hidden, head.weight, head.bias, labels, hit, spread, head.tiling)
-        losses = torch.where(counted, losses, 0)
-        if named["reduction"] == "none":
-            losses = losses.new_zeros(target.numel()).index_copy(0, rows, losses) if skips else losses
-            return losses.view(target.shape).to(result_dtype)
-        total = losses.sum()
-        if named["reduction"] == "mean":
-            total = total / label_count(target, class_weights, named["ignore_index"])
-        return total.to(result_dtype)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
@@ -16,17 +17,22 @@ from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
 from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
+from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
 from leanstep.runtime.hooks import Hooks, Layer
-from leanstep.runtime.normalisers import LABEL_LOSSES, loss_arguments
+from leanstep.runtime.modes import CallMode
+from leanstep.runtime.normalisers import LABEL_LOSSES
 from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import Declined, Strategy
-from leanstep.strategies.sliced_loss.kernel import Lookup, Tiling
-from leanstep.strategies.sliced_loss.logits import Head, LazyLogits, autocast_now
+from leanstep.strategies.sliced_loss.kernel import Lookup, Slices
+from leanstep.strategies.sliced_loss.logits import HeadCall, LazyLogits, autocast_now
+from leanstep.strategies.sliced_loss.results import Head, Logits
+from leanstep.strategies.tiling.deferred import Deferred, with_values
 from leanstep.units import format_size
 
 _FEWEST_CLASSES = 128
 _LARGEST_TILE, _SMALLEST_TILE = 2**25, 2**14
+_NORMALISING = {"log_softmax", "logsumexp"}
 _MATMULS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
 
 
@@ -61,7 +67,7 @@ class SlicedLoss(Strategy):
             raise Declined(f"It sums in float64, which the {analysis.hardware.name} lacks.")
         pattern = analysis.fact(_find)
         if not pattern.weights:
-            raise Declined("The loss is no cross-entropy over a wide linear head.")
+            raise Declined("The loss takes no log-softmax over a wide linear head.")
         if pattern.obstacle:
             raise Declined(f"The logits are needed whole: {pattern.obstacle}.", "rejected")
         tile = _default_tile(pattern)
@@ -99,39 +105,39 @@ def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tenso
         return None
     plain = type(weight) is nn.Parameter and weight.dim() == 2 and weight.is_floating_point()
     wide = plain and len(weight) >= _FEWEST_CLASSES and (bias is None or bias.dim() == 1)
-    return (hidden, weight, bias) if wide and type(hidden) is Tensor and hidden.dim() > 1 else None
+    return (
+        (hidden, weight, bias) if wide and type(hidden) in (Tensor, Deferred) and hidden.dim() > 1 else None
+    )
 
 
-class _Heads(TorchFunctionMode):
-    def __init__(self, weights: set[Tensor], tiling: Tiling, heads: list[Head] | None = None) -> None:
+class _Heads(CallMode):
+    def __init__(self, weights: set[Tensor], slices: Slices, heads: list[HeadCall] | None = None) -> None:
         super().__init__()
-        self._weights, self._tiling, self._heads = weights, tiling, heads
+        self._weights, self._slices, self._heads = weights, slices, heads
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.embedding and self._is_plain_lookup(args, kwargs):
-            return Lookup.apply(args[1], args[0], kwargs.get("padding_idx"), self._tiling.sink)
+            return Lookup.apply(args[1], args[0], kwargs.get("padding_idx"), self._slices.sink)
         found = _linear(func, args, kwargs)
         if found is None or found[1] not in self._weights:
             return func(*args, **kwargs)
-        hidden, weight, bias = found
+        (hidden, weight, bias), args, kwargs = with_values((found, args, kwargs))
         kind, scope = hidden.device.type, autocast_now(hidden.device.type)
         casts = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
-        head = Head(
-            weight, bias, replace(self._tiling, dtype=dtype), versions=[(hidden, _torch.version(hidden))]
-        )
+        head = Head(weight, bias, replace(self._slices, dtype=dtype))
+        call = HeadCall(head, [(x, _torch.version(x)) for x in (hidden, weight, bias) if x is not None])
         if self._heads is not None:
-            self._heads.append(head)
-        recording = torch.is_grad_enabled()
+            self._heads.append(call)
 
         def compute() -> Tensor:
-            with scope(), torch.set_grad_enabled(recording), _torch.no_function_modes():
+            with scope(), _torch.no_function_modes():
                 return func(*args, **kwargs)
 
-        return LazyLogits.make(head, hidden, hidden.dim() - 1, dtype, compute)
+        return LazyLogits.make(call, Logits(head, hidden, hidden.dim() - 1, dtype), compute)
 
     def _is_plain_lookup(self, args: Any, kwargs: dict[str, Any]) -> bool:
         special = (
@@ -150,14 +156,14 @@ def _gradient_sink(hooks: Hooks, tied: set[Tensor], weight: Tensor) -> Tensor | 
 
 
 def _install(
-    hooks: Hooks, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[Head] | None = None
+    hooks: Hooks, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[HeadCall] | None = None
 ) -> None:
     sink = weakly(_gradient_sink, hooks, tied)
     fuse = hooks.eager.compiled if Resource.OPERATORS in hooks.claims else None
-    tiling = Tiling(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse)
+    slices = Slices(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse)
 
     def mode() -> _Heads:
-        return _Heads(hooks.reducer.in_use(pattern.weights), tiling, heads)
+        return _Heads(hooks.reducer.in_use(pattern.weights), slices, heads)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with mode():
@@ -172,14 +178,14 @@ def _install(
 
 
 class _Search(TorchFunctionMode):
-    """Notes every wide linear layer, and which of them lead straight to a cross-entropy."""
+    """Notes every wide linear layer, and which of them lead to a softmax over their classes."""
 
     def __init__(self) -> None:
         super().__init__()
         self.stack: list[nn.Module | None] = [None]
         self.users: dict[Tensor, set[nn.Module | None]] = {}
         self.pattern = _Pattern()
-        self._made_by: dict[Any, Tensor] = {}
+        self._made_by: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the weight behind each tensor of logits
 
     def inside(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         self.stack.append(module)
@@ -195,26 +201,29 @@ class _Search(TorchFunctionMode):
         result = func(*args, **kwargs)
         if found := _linear(func, args, kwargs):
             self.users.setdefault(found[1], set()).add(self.stack[-1])
-            self._made_by[result.grad_fn] = found[1]
+            self._made_by[result] = found[1]
         elif func is F.embedding and len(args) == 2:
             self.users.setdefault(args[1], set()).add(self.stack[-1])
-        elif func in LABEL_LOSSES:
-            logits = loss_arguments(args, kwargs)["input"]
-            node = logits.grad_fn
-            for _ in range(16):
-                if node is None or node in self._made_by or not node.next_functions:
-                    break
-                node = node.next_functions[0][0]
-            if node is not None and node in self._made_by and len(self._made_by[node]) in logits.shape:
-                self.pattern.weights.add(self._made_by[node])
-                self.pattern.logits = max(self.pattern.logits, logits.numel())
+        elif logits := [x for x in flat_tensors(*args[:2], kwargs.get("input")) if x in self._made_by]:
+            weight = self._made_by[logits[0]]
+            if func in LABEL_LOSSES or getattr(func, "__name__", "") in _NORMALISING:
+                self.pattern.weights.add(weight)
+                self.pattern.logits = max(self.pattern.logits, logits[0].numel())
+            elif _is_still_logits(result, len(weight), flat_tensors(*args)):
+                self._made_by[result] = weight
         return result
+
+
+def _is_still_logits(result: Any, classes: int, operands: list[Tensor]) -> bool:
+    """A view, a cast or a function of each logit is. A sum with the residual stream, say, is not."""
+    alone = sum(x.is_floating_point() for x in operands) == 1
+    return alone and isinstance(result, Tensor) and classes in result.shape
 
 
 def _find(analysis: Analysis) -> _Pattern:
     workload, search = analysis.workload, _Search()
     pattern = search.pattern
-    if not analysis.profile.operators & {"nll_loss_forward", "nll_loss2d_forward"}:
+    if not analysis.profile.operators & {"_log_softmax", "logsumexp"}:
         return pattern
     wrappers = {
         Block(name, module): [lambda forward, module=module: partial(search.inside, module, forward)]
@@ -230,7 +239,7 @@ def _find(analysis: Analysis) -> _Pattern:
     if not pattern.weights:
         return pattern
     pattern.users = set().union(*(search.users[weight] for weight in pattern.weights))
-    heads: list[Head] = []
+    heads: list[HeadCall] = []
     with analysis.dry_run(workload.batch) as run, torch.enable_grad(), analysis.profile.sparing():
         _install(run.hooks, pattern, _LARGEST_TILE, set(), heads)
         with patched(wrapped_forwards(run.hooks.wrappers)):
@@ -238,8 +247,11 @@ def _find(analysis: Analysis) -> _Pattern:
                 run.passes.forward(run.batch)
             except PlanViolation as violation:
                 pattern.obstacle = str(violation)
-    if use := next((head.computed_for for head in heads if head.computed_for), ""):
-        pattern.obstacle = (
-            "loss_fn returns them" if use == "detach" else f"they also go into {use.strip('_')}"
-        )
+    needed = {call.head.weight: call.computed_for for call in heads if call.computed_for}
+    if pattern.weights - needed.keys():
+        pattern.weights.difference_update(needed)
+    elif (use := next(iter(needed.values()))) == "detach":
+        pattern.obstacle = "they are detached, or loss_fn returns them"
+    else:
+        pattern.obstacle = f"they also go into {use.strip('_')}"
     return pattern

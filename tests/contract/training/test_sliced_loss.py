@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import leanstep
 from tests.plain import lean, plain, row
 
 CLASSES, PLAN = 301, {"sliced_loss": {"tile": 4096}}
@@ -62,10 +63,44 @@ def also(use):
     return loss
 
 
-WHOLE = {
+def changed_later(model, hidden, labels):
+    logits = model.head(hidden).flatten(0, 1)
+    before, view = logits.log_softmax(1), logits[:]
+    logits.mul_(3)
+    return F.nll_loss(before, labels.flatten()) + F.cross_entropy(view, labels.flatten())
+
+
+def preference(model, hidden, labels):
+    def score(hidden):
+        logits = model.head(hidden)[:, :-1] / 0.7
+        return torch.gather(logits.log_softmax(-1), 2, labels[:, 1:, None].clamp(min=0)).sum((1, 2))
+
+    with torch.no_grad():
+        reference = score(hidden.flip(0))
+    good, bad = (score(hidden) - reference).chunk(2)
+    return -F.logsigmoid(0.1 * (good - bad)).mean()
+
+
+def by_hand(model, hidden, labels):
+    logits = 3 * torch.tanh(model.head(hidden))
+    return (
+        logits.logsumexp(-1, keepdim=True) - logits.take_along_dim(labels.clamp(min=0)[..., None], -1)
+    ).mean()
+
+
+SLICED |= {
     "z loss": also(lambda logits, loss: loss + 0.1 * logits.logsumexp(1).square().mean()),
+    "best class": also(lambda logits, loss: loss * (1 + logits.argmax(1).float().mean() / CLASSES)),
+    "capped": lambda m, h, y: F.cross_entropy(
+        (2 * torch.tanh(m.head(h) / 2) / 0.5).flatten(0, 1), y.flatten(), label_smoothing=0.1
+    ),
+    "log-probabilities, with a reference": preference,
+    "by hand": by_hand,
+}
+WHOLE = {
+    "entropy": also(lambda logits, loss: loss - (logits.softmax(1) * logits.log_softmax(1)).mean()),
+    "changed after a copy was made": changed_later,
     "returned": also(lambda logits, loss: (loss, logits)),
-    "scaled": lambda m, h, y: F.cross_entropy(m.head(h).flatten(0, 1) / 2, y.flatten()),
     "in place": lambda m, h, y: F.cross_entropy(m.head(h).flatten(0, 1).mul_(2), y.flatten()),
 }
 
@@ -89,6 +124,29 @@ def test_other_uses_fall_back_and_are_declined(name):
 def test_a_custom_function_on_the_logits_is_never_cut_off_from_the_graph():
     case = case_of(also(lambda logits, loss: loss + Doubled.apply(logits).square().mean()))
     assert row(lean(case, steps=1).trainer.report(), "sliced_loss").status == "rejected"
+
+
+@pytest.mark.parametrize("bias", [-torch.inf, -1e9])
+def test_classes_that_a_bias_bans_stay_banned(bias):
+    def case():
+        model, make_batch, loss = case_of(lambda m, h, y: flat()(m, h, y.clamp(min=-1) % 20 + 200))()
+        model.head.bias.data[:130] = bias  # whole tiles, and the start of one
+        return model, make_batch, loss
+
+    reference, run = plain(case), lean(case, plan=PLAN)
+    assert run.losses == pytest.approx(reference.losses, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "dtype", "widens"), [("t4", torch.bfloat16, False), ("t4", torch.half, True)]
+)
+def test_no_product_is_asked_of_a_card_that_refuses_it(gpu, dtype, widens, monkeypatch):
+    model, make_batch, loss = case_of(flat())()
+    asked, mm = [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda *args, **kwargs: asked.append(kwargs) or mm(*args, **kwargs))
+    optimizer = torch.optim.SGD(model.to(dtype).parameters())
+    leanstep.plan(model, optimizer, loss, make_batch(0), gpu=gpu)  # whose report tries each strategy
+    assert asked and any("out_dtype" in kwargs for kwargs in asked) == widens
 
 
 def test_a_label_out_of_range_raises():

@@ -21,6 +21,7 @@ SETTINGS = {
     "sliced_loss": {},
     "gradient_accumulation": {"micro_batch_size": 3},
     "activation_checkpointing": {},
+    "tiling": {"tile": 2**19},
     "update_in_backward": {},
     # With no host to move to, these run the same code and save nothing.
     "optimizer_offload": {},

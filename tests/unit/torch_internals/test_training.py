@@ -209,3 +209,47 @@ def test_fsdp_starts_without_a_forward_pass_and_forgets_a_module():
         assert _get_module_state(layer) is None
     finally:
         torch.distributed.destroy_process_group()
+
+
+def test_a_tensor_without_storage_has_its_layout_and_can_record_a_graph_from_below_autograd():
+    weight = torch.ones(2, 3, requires_grad=True)
+
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            with _torch.above_autograd():
+                graphs.append((_torch.overload_name(op), (weight * 2).grad_fn))
+            return torch.zeros(2, 3)
+
+    graphs, hollow = [], _torch.tensor_without_storage(Hollow, (2, 3), (1, 2), torch.half, weight.device)
+    hollow.add(weight.detach())
+    assert (hollow.shape, hollow.stride(), hollow.dtype) == ((2, 3), (1, 2), torch.half)
+    assert graphs[0][0] == "Tensor" and graphs[0][1] is not None
+
+
+def test_a_custom_function_is_told_from_no_grad_and_forward_mode_is_seen():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx):
+            return torch.tensor(_torch.in_custom_function())
+
+    with torch.no_grad():
+        assert Probe.apply() and not _torch.in_custom_function() and not _torch.in_forward_mode()
+    with torch.autograd.forward_ad.dual_level():
+        assert _torch.in_forward_mode()
+
+
+def test_a_function_mode_can_be_entered_beneath_another():
+    seen = []
+
+    class Noting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **kwargs or {})
+
+    tensor, first, second = torch.ones(1), Noting(), Noting()
+    with first:
+        with _torch.function_mode_beneath(second, lambda mode: mode is first):
+            tensor.exp()
+        tensor.exp()
+    assert seen == [first, second, first]

@@ -1,0 +1,7 @@
+"""The base of the function modes that look at the user's own calls into torch."""
+
+from torch.overrides import TorchFunctionMode
+
+
+class CallMode(TorchFunctionMode):
+    """It sees a call before any mode that would put the call off, whichever was entered first."""

@@ -1,0 +1,163 @@
+"""The settings of tiling, and how it attaches to a step."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from leanstep.analysis.analysis import Analysis
+from leanstep.analysis.splits import guess_axes
+from leanstep.core import tracer, trees
+from leanstep.core.figures import Numerics
+from leanstep.core.frames import Line, where
+from leanstep.core.resources import Resource
+from leanstep.runtime.hooks import Hooks, Layer
+from leanstep.runtime.splitting import Split
+from leanstep.strategies.base import Declined, Strategy, counted, rejected
+from leanstep.strategies.compiling import compiled_blocks
+from leanstep.strategies.tiling.blocks import wrap_blocks
+from leanstep.strategies.tiling.graph import NAME, Node
+from leanstep.strategies.tiling.partition import Sizes, Stage
+from leanstep.strategies.tiling.scope import Tiler
+from leanstep.units import GIB, KIB, format_size
+
+_LARGEST_TILE, _SMALLEST_TILE, _LEVELS = 16 * GIB, 16 * KIB, 10
+_LARGE_TENSORS_IN_A_TILE = 64  # a tensor smaller than this share of a tile starts no region
+_FEWEST_ROWS = 8  # for tiles along the batch to save more than recomputed blocks do
+_WORTH_TILING = 0.05  # of the weights' size
+_TILES_TO_VERIFY = 3
+
+
+class _Seen(NamedTuple):
+    """A region, as a trace ran it."""
+
+    largest_bytes: int
+    line: Line
+    tiles: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Tiling(Strategy):
+    """Run what is independent along some axis in tiles, and redo each tile in backward.
+
+    GradCache (Gao et al., 2021), tiled MLPs and chunked losses each do this for one pattern. Here
+    the regions come from the operators of each step. They run their forward pass twice.
+    """
+
+    name = NAME
+    role = "graded"
+    layer = Layer.TILES
+    claims = frozenset({Resource.OPERATOR_ORDER})
+    lowers = frozenset({"activations", "logits", "pairs"})
+    helps_evaluation = True
+
+    tile: int | None = None  # bytes that the operators of one tile may make, added up
+    across_blocks: bool | None = None  # a region takes in recomputed blocks, where it would stop at each
+    keep_draws: bool | None = None  # random operators run whole, and so draw what the plain loop's would
+    tiles: int | None = None  # in each region, whatever their size
+
+    def __post_init__(self) -> None:
+        if any(value is not None and value < 1 for value in (self.tile, self.tiles)):
+            raise ValueError("tile and tiles must be positive")
+
+    @classmethod
+    def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if reason := cls().obstacle(analysis):
+            raise rejected(reason)
+        if _activation_bytes(analysis) < max(
+            4 * _SMALLEST_TILE, _WORTH_TILING * sum(p.nbytes for p in analysis.workload.parameters())
+        ):
+            raise Declined("The activations are too small to be worth it.")
+        family = cls._family(analysis, across_blocks=_has_many_whole_rows(analysis))
+        if not analysis.profile.draws_random:
+            return [family]
+        return [family, [replace(setting, keep_draws=True) for setting in family]]
+
+    @classmethod
+    def fallbacks(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if not analysis.blocks or cls().obstacle(analysis):
+            return ()
+        return [cls._family(analysis, across_blocks=not _has_many_whole_rows(analysis))]
+
+    @classmethod
+    def _family(cls, analysis: Analysis, *, across_blocks: bool) -> list[Self]:
+        first = min(_LARGEST_TILE, 1 << (max(_activation_bytes(analysis), 2).bit_length() - 1))
+        sizes = dict.fromkeys(max(first >> level, _SMALLEST_TILE) for level in range(_LEVELS))
+        return [cls(size, across_blocks or None) for size in sizes]
+
+    def obstacle(self, analysis: Analysis) -> str:
+        return "" if analysis.profile.sees_saves else "the step takes gradients with torch.func"
+
+    def _tile(self, analysis: Analysis) -> int:
+        return self.tile or max(_SMALLEST_TILE, min(GIB, _activation_bytes(analysis) // 16))
+
+    def apply(self, hooks: Hooks, analysis: Analysis) -> None:
+        tile = self._tile(analysis)
+        sizes = Sizes(tile, tile // _LARGE_TENSORS_IN_A_TILE, tile, self.tiles)
+        note = partial(_note, analysis.fact(_regions).setdefault(self, {}))
+        tiler = Tiler(sizes, note, keeps_draws=bool(self.keep_draws))
+        hooks.before_forward.append(tiler.adapt)
+        hooks.around_forward.insert(0, tiler.scope)
+        hooks.around_step.append(partial(_before_update, tiler, hooks.parameters))
+        hooks.after_loss.append(tiler.finish)
+        hooks.has_modes = True
+        compiled = compiled_blocks(analysis) if Resource.OPERATORS in hooks.claims else ()
+        wrap_blocks(hooks, tiler, compiled, across=bool(self.across_blocks))
+
+    def for_sample(self, sample: Any, analysis: Analysis) -> Self:
+        share = trees.elements(sample) / max(trees.elements(analysis.workload.batch), 1)
+        # Matrices of pairs shrink with the square.
+        return replace(self, tile=max(1, int(self._tile(analysis) * share**2)), tiles=_TILES_TO_VERIFY)
+
+    def estimated_saving(self, analysis: Analysis) -> float:
+        return max(1, _activation_bytes(analysis) - self._tile(analysis) // 2)
+
+    def describe(self, analysis: Analysis) -> str:
+        regions = analysis.fact(_regions).get(self, {}).values()
+        if not regions:
+            return "No part of the step is both large and independent along an axis."
+        most = max(regions, key=lambda seen: seen.largest_bytes)
+        others = f", and {counted(len(regions) - 1, 'other region')}" if len(regions) > 1 else ""
+        return (
+            f"Tiles the {format_size(most.largest_bytes)} tensor made {where(most.line)}, in "
+            f"{most.tiles} tiles of its {most.rows:,} rows{others}."
+        )
+
+    def numerics(self, analysis: Analysis) -> Numerics:
+        draws_anew = analysis.profile.draws_random and not self.keep_draws
+        return "other_random_draws" if draws_anew else "reordered_sums"
+
+
+def _activation_bytes(analysis: Analysis) -> int:
+    return max(analysis.partitioner.total, *analysis.profile.sizes.values(), 0)
+
+
+def _has_many_whole_rows(analysis: Analysis) -> bool:
+    """Whether tiles along the batch are likely to be the best. Where it can be split, that is better."""
+    batch = analysis.workload.batch
+    if isinstance(analysis.split, Split) or analysis.profile.buffers_changed:
+        return False
+    return Split(next(guess_axes(batch), {})).rows(batch) >= _FEWEST_ROWS
+
+
+def _regions(analysis: Analysis) -> dict[Tiling, dict[Line, _Seen]]:
+    """What each setting was seen to tile. Its traces fill this in."""
+    return {}
+
+
+def _note(regions: dict[Line, _Seen], stage: Stage, nodes: list[Node]) -> None:
+    made = (nodes[number] for number, _ in stage.parts)
+    largest = max(made, key=lambda n: n.layout.bytes * bool(n.operation and not n.operation.is_view))
+    tiles = -(-stage.rows // stage.rows_per_tile)
+    if tracer.simulated() or not regions:
+        regions.setdefault(largest.line, _Seen(largest.layout.bytes, largest.line, tiles, stage.rows))
+
+
+@contextmanager
+def _before_update(tiler: Tiler, weights: Any) -> Iterator[None]:
+    yield
+    for graph in list(tiler.unfinished):
+        graph.before_update(weights)
+    tiler.unfinished.clear()

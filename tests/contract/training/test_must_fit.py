@@ -1,0 +1,164 @@
+"""Steps that people report as too large, each at a budget that an expert could meet by hand."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from leanstep.units import MIB
+from tests.plain import lean, plain
+
+
+def language_model():
+    return nn.Sequential(
+        nn.Embedding(4000, 16), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4000, bias=False)
+    )
+
+
+def preference_pair():
+    def loss_fn(model, batch):
+        ids = torch.cat([batch["good"], batch["bad"]])
+        good, bad = model(ids)[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None]).sum((1, 2)).chunk(2)
+        return -F.logsigmoid(0.1 * (good - bad - batch["reference"])).mean()
+
+    def make_batch(step):
+        good, bad = torch.randint(4000, (2, 1, 512))
+        return {"good": good, "bad": bad, "reference": torch.randn(1)}
+
+    return language_model(), make_batch, loss_fn
+
+
+def capped_logits():
+    def loss_fn(model, ids):
+        return F.cross_entropy((30 * torch.tanh(model(ids) / 30))[0, :-1], ids[0, 1:])
+
+    return language_model(), lambda step: torch.randint(4000, (1, 1024)), loss_fn
+
+
+def distillation():
+    teacher = language_model()
+
+    def loss_fn(model, ids):
+        with torch.no_grad():
+            wanted = (teacher(ids) / 2).softmax(-1)
+        logits = model(ids)
+        loss = F.kl_div((logits / 2).log_softmax(-1), wanted, reduction="sum") / ids.numel()
+        entropy = -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+        return loss - 0.1 * entropy, (logits.detach().argmax(-1) == ids).float().mean()
+
+    return language_model(), lambda step: torch.randint(4000, (1, 512)), loss_fn
+
+
+class GraphAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.score = nn.Linear(32, 32), nn.Linear(64, 1)
+
+    def forward(self, x, edges):
+        h, (i, j) = self.linear(x), edges
+        weight = F.leaky_relu(self.score(torch.cat([h[i], h[j]], 1))).exp()
+        total = h.new_zeros(len(h), 33).index_add(0, i, torch.cat([h[j] * weight, weight], 1))
+        return x + F.elu(total[:, :32] / (total[:, 32:] + 1e-9))
+
+
+def graph_attention():
+    def loss_fn(model, batch):
+        x, edges, labels = batch
+        return F.cross_entropy(model[1](model[0](x, edges), edges), labels)
+
+    def make_batch(step):
+        return torch.randn(600, 32), torch.randint(600, (2, 16000)), torch.randint(32, (600,))
+
+    return nn.ModuleList([GraphAttention(), GraphAttention()]), make_batch, loss_fn
+
+
+def contrastive_towers():
+    def loss_fn(model, batch):
+        queries, passages = (F.normalize(model(side).mean(1), dim=-1) for side in batch)
+        return F.cross_entropy(20 * queries @ passages.T, torch.arange(len(queries)))
+
+    layers = (nn.TransformerEncoderLayer(32, 2, 128, dropout=0, batch_first=True) for _ in range(3))
+    model = nn.Sequential(nn.Embedding(500, 32), *layers)
+    return model, lambda step: (torch.randint(500, (512, 16)), torch.randint(500, (512, 48))), loss_fn
+
+
+def positives_against_negatives():
+    def loss_fn(model, batch):
+        z = F.normalize(model(batch[0]))
+        similarity, same = 2 * z @ z.T, batch[1][:, None] == batch[1]
+        a, p = torch.where(same & ~torch.eye(len(z), dtype=torch.bool))
+        b, n = torch.where(~same)
+        negatives = similarity[b, n].expand(len(a), -1).masked_fill(a[:, None] != b, -1e9)
+        return ((negatives - similarity[a, p][:, None]).exp().sum(1) + 1).log().mean()
+
+    return nn.Linear(32, 16), lambda step: (torch.randn(64, 32), torch.randperm(64) % 8), loss_fn
+
+
+def dice_loss():
+    def loss_fn(model, batch):
+        predicted = model(batch[0]).sigmoid()
+        return 1 - 2 * (predicted * batch[1]).sum() / (predicted.sum() + batch[1].sum())
+
+    layers = (
+        nn.Sequential(nn.Conv2d(i, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.ReLU(True)) for i in (3, 16, 16)
+    )
+    model = nn.Sequential(*layers, nn.Conv2d(16, 1, 1))
+    return model, lambda step: (torch.randn(64, 3, 24, 24), torch.rand(64, 1, 24, 24)), loss_fn
+
+
+class Layer(nn.Module):
+    def __init__(self, fused):
+        super().__init__()
+        self.fused, self.norm, self.qkv = fused, nn.RMSNorm(16), nn.Linear(16, 48)
+        self.mlp = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 16))
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        mixed = (
+            F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            if self.fused
+            else (q @ k.mT).softmax(-1) @ v
+        )
+        x = x + mixed.transpose(1, 2).flatten(2)
+        return x + self.mlp(x)
+
+
+def long_row(fused=True):
+    model = nn.Sequential(Layer(fused), Layer(fused))
+    return model, lambda step: torch.randn(1, 1536 if fused else 768, 16), lambda m, x: m(x).square().mean()
+
+
+def attention_by_hand():
+    return long_row(fused=False)
+
+
+def normalised_advantages():
+    def loss_fn(model, batch):
+        ids, reward = batch
+        advantage = (reward - reward.mean()) / (reward.std() + 1e-4)
+        scores = model(ids).log_softmax(-1).gather(2, ids.roll(-1, 1)[..., None]).mean((1, 2))
+        return -(advantage * scores).mean()
+
+    return language_model(), lambda step: (torch.randint(4000, (8, 128)), torch.rand(8)), loss_fn
+
+
+BUDGETS = {  # in MiB
+    preference_pair: 24,
+    capped_logits: 31,
+    distillation: 10,
+    graph_attention: 5.1,
+    positives_against_negatives: 10,
+    dice_loss: 4,
+    long_row: 4,
+    attention_by_hand: 5,
+    normalised_advantages: 24,
+}
+
+
+@pytest.mark.parametrize("case", BUDGETS)
+def test_it_trains_as_the_plain_loop_does_inside_the_budget(case):
+    budget = int(BUDGETS[case] * MIB)
+    reference, run = plain(case, steps=2, measure=True), lean(case, steps=2, measure=True, budget=budget)
+    assert run.peak <= budget < 0.6 * reference.peak
+    assert reference.error(run) < 1e-3
+    assert run.losses == pytest.approx(reference.losses, rel=1e-4)
