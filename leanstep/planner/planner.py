@@ -209,9 +209,10 @@ class Planner:
                 offer = self.offer(name) if name in STRATEGIES and name not in declined else None
                 if not isinstance(offer, list):
                     return None
+                kind, analysis = STRATEGIES[name], self.predictor.analysis
                 if not any(settings in family for family in offer) and not any(
                     settings == fallback.settings()
-                    for family in STRATEGIES[name].fallbacks(self.predictor.analysis)
+                    for family in (*kind.fallbacks(analysis), *kind.last_resorts(analysis))
                     for fallback in family
                 ):
                     return None

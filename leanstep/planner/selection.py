@@ -1,9 +1,10 @@
 """Searches on estimates, traces the winner, and corrects the estimates by what the trace shows."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import TYPE_CHECKING
 
+from leanstep.analysis.analysis import Analysis
 from leanstep.core import progress
 from leanstep.core.faults import logger
 from leanstep.core.plans import Plan, Settings
@@ -13,7 +14,7 @@ from leanstep.planner.decision import Decision
 from leanstep.planner.predictor import Outcome
 from leanstep.planner.search import NEVER, Choice, Score, Search
 from leanstep.planner.sharding import search_across_ranks
-from leanstep.strategies.base import Declined
+from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 from leanstep.tracing.footprint import safety_margin
 from leanstep.tracing.timing import remapping_seconds
@@ -150,13 +151,18 @@ class Selection:
         base = planner.compiled(base)
         choices = self._choices(names, base, declined)
         plan = self._engine(choices, base, score).run()
-        for name in names:
-            if (
-                STRATEGIES[name].role == "graded"
-                and name not in base
-                and not planner.is_excluded(name, declined)
-            ):
-                plan = self._with_fallbacks(plan, name, choices, base, score)
+        graded = [
+            name
+            for name in names
+            if STRATEGIES[name].role == "graded"
+            and name not in base
+            and not planner.is_excluded(name, declined)
+        ]
+        for name in graded:
+            plan = self._with_others(plan, name, STRATEGIES[name].fallbacks, choices, base, score)
+        for name in graded:
+            if not score(plan).fits:
+                plan = self._with_others(plan, name, STRATEGIES[name].last_resorts, choices, base, score)
         return plan
 
     def _engine(self, choices: dict[str, Choice], base: Plan, score: Callable[[Plan], Score]) -> Search:
@@ -188,10 +194,16 @@ class Selection:
         lowers = kind.from_settings(families[0][0]).numerics(analysis) == "lower_precision"
         return Choice(kind.role, families, saving, lowers)
 
-    def _with_fallbacks(
-        self, best: Plan, name: str, choices: dict[str, Choice], base: Plan, score: Callable[[Plan], Score]
+    def _with_others(
+        self,
+        best: Plan,
+        name: str,
+        others: Callable[[Analysis], Sequence[Sequence[Strategy]]],
+        choices: dict[str, Choice],
+        base: Plan,
+        score: Callable[[Plan], Score],
     ) -> Plan:
-        """Search again with a strategy's fallbacks, if `best` is too large or changes the numerics."""
+        """Search again with other settings of a strategy, if `best` is too large or changes the numerics."""
         probe = best
         if score(best).fits:
             for strategy in strategies_of(best):
@@ -202,12 +214,18 @@ class Selection:
                     probe = probe.using(strategy.name, None)
             if probe == best:
                 return best
-        families = [[s.settings() for s in family] for family in STRATEGIES[name].fallbacks(self._analysis)]
+        families = [[s.settings() for s in family] for family in others(self._analysis)]
         if not families:
             return best
 
+        def with_setting(settings: Settings) -> Plan:
+            """In place of whatever it cannot be combined with."""
+            needs = STRATEGIES[name].from_settings(settings).needs()
+            rivals = (s.name for s in strategies_of(probe) if s.name not in base and s.claimed() & {*needs})
+            return reduce(lambda plan, rival: plan.using(rival, None), rivals, probe).using(name, settings)
+
         def need(index: int) -> int:
-            return score(probe.using(name, families[index][-1])).need
+            return score(with_setting(families[index][-1])).need
 
         at = len(families) // 2
         for step in (1, -1):

@@ -63,6 +63,11 @@ class Strategy:
         return ()
 
     @classmethod
+    def last_resorts(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        """Like `fallbacks`, for when nothing else fits."""
+        return ()
+
+    @classmethod
     def requested(cls, options: Options) -> Self | None:
         """The setting that the user's own loop would have, if any."""
         return None

@@ -3,6 +3,7 @@
 No Python code runs twice, so hooks, counters and caches need no care. Only writes to memory do.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from leanstep.strategies.recomputation.blocks import without_autocast_cache
 from leanstep.strategies.recomputation.segments import (
     Diverged,
     Input,
+    Link,
     OperatorCall,
     RecordedStorage,
     SavedStorage,
@@ -31,6 +33,7 @@ from leanstep.strategies.recomputation.segments import (
 )
 
 _HOST_SLOWDOWN = 6.0
+_LONGEST_GROUP = 100  # its links are followed by recursion
 _ALLOCATES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 _FILLS = {"fill_", "zero_", "copy_", "bernoulli_", "uniform_", "normal_", "exponential_", "random_"}
 _REBINDS = {"set_", "resize_", "resize_as_"}
@@ -40,8 +43,9 @@ _HIDDEN_STATE = {"_cudnn_rnn", "miopen_rnn"}  # their dropout has a generator of
 class OperatorRecomputation:
     """Gives each micro-batch of a step a recorder of its own."""
 
-    def __init__(self, hooks: Hooks, strategy: str, ratio: float, most_saves: float) -> None:
-        self._new_recorder = partial(OperatorRecorder, hooks.backend.device, strategy, ratio, most_saves)
+    def __init__(self, hooks: Hooks, strategy: str, ratio: float, most_saves: float, *, nested: bool) -> None:
+        device = hooks.backend.device
+        self._new_recorder = partial(OperatorRecorder, device, strategy, ratio, most_saves, nested=nested)
         self._recorder: OperatorRecorder | None = None
         hooks.around_pass += [without_autocast_cache, self._micro_batch]
         hooks.around_forward.append(self._forward)
@@ -75,11 +79,17 @@ class OperatorRecorder(_torch.TorchDispatchMode):
     """A segment ends where it has dropped `ratio` times what is alive, which favours narrow places.
 
     Since no size or position is named, one setting serves every batch shape and every precision.
+    If `nested`, segments form groups. Only a group's inputs are kept, and the others' are made from those.
     """
 
-    def __init__(self, where: torch.device, strategy: str, ratio: float, most_saves: float) -> None:
+    def __init__(
+        self, where: torch.device, strategy: str, ratio: float, saves: float, *, nested: bool
+    ) -> None:
         super().__init__()
-        self._where, self._strategy, self._ratio, self._saves_left = where, strategy, ratio, most_saves
+        self._where, self._strategy, self._ratio, self._nested = where, strategy, ratio, nested
+        self._saves, self._saves_seen = saves, 0  # how many the pass is known to make, or is to drop
+        self._saves_left = math.inf if nested else saves
+        self._group = 0  # its first segment
         self._segments = [Segment()]
         self._values: MutableMapping[Any, RecordedStorage] = weakref.WeakKeyDictionary()
         self._inputs: MutableMapping[Any, MutableMapping[Any, Input]] = weakref.WeakKeyDictionary()
@@ -89,7 +99,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
     def stop(self) -> None:
         self._saves_left = 0
         self._end_segment()
-        for segment in self._segments:
+        for segment in reversed(self._segments):
             segment.prune()
 
     def forget(self) -> None:
@@ -99,13 +109,23 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         self._watchers = []
 
     def _end_segment(self) -> None:
-        self._segments[-1].prune()
+        done = len(self._segments)
+        # Each group is one shorter than the last, for which one more input is kept: the peak stays level.
+        to_come = done * (self._saves - self._saves_seen) / max(self._saves_seen, 1)
+        if not self._nested or done - self._group >= min(_LONGEST_GROUP, math.sqrt(2 * max(to_come, 2))):
+            for segment in reversed(self._segments[self._group :]):
+                segment.prune()
+            self._group = done
+        else:
+            self._segments[-1].prune(keeps_live=True)
         self._segments.append(Segment())
         self._watchers = []
 
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        self._saves_left -= 1
+        self._saves_left, self._saves_seen = self._saves_left - 1, self._saves_seen + 1
         with self._paused():
+            if link := self._link(tensor):
+                return partial(_if_unwritten, link, link.value.writes)
             value = self._open_value(tensor) if self._saves_left >= 0 else None
             if value is None or value.is_blank:
                 self._hand_over(tensor)
@@ -130,8 +150,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         if cell.tensor is None:
             if value.segment == len(self._segments) - 1:  # for a gradient taken inside the loss
                 self._end_segment()
-            if not self._segments[value.segment].entries:
-                raise Diverged("the step needs its saved tensors outside its backward pass")
+            self._group = len(self._segments) - 1  # what has been replayed cannot be linked to
             self._segments[value.segment].replay()
         assert cell.tensor is not None
         return view.on(cell.tensor)
@@ -150,6 +169,16 @@ class OperatorRecorder(_torch.TorchDispatchMode):
 
     def _open_value(self, tensor: Tensor) -> RecordedStorage | None:
         """The tensor's value, if the open segment can make it again."""
+        value = self._intact_value(tensor)
+        return value if value is not None and value.segment == len(self._segments) - 1 else None
+
+    def _link(self, tensor: Tensor) -> Link | None:
+        value = self._intact_value(tensor) if self._nested else None
+        if value is None or value.is_blank or not self._group <= value.segment < len(self._segments) - 1:
+            return None
+        return Link(self._segments[value.segment], View(value, tensor))
+
+    def _intact_value(self, tensor: Tensor) -> RecordedStorage | None:
         if (value := self._value(tensor)) is None:
             return None
         storage = tensor.untyped_storage()
@@ -158,7 +187,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
             value.writes += _torch.version(tensor) > value.writes
             del self._values[storage]
             return None
-        return value if value.segment == len(self._segments) - 1 and _is_view_of(tensor, value) else None
+        return value if _is_view_of(tensor, value) else None
 
     def _hand_over(self, tensor: Tensor) -> None:
         """The tensor stays in memory, so it need not be made again."""
@@ -225,6 +254,9 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         if not isinstance(argument, Tensor):
             return argument
         value, is_written = self._open_value(argument), any(argument is tensor for tensor in written)
+        if not is_written and (link := self._link(argument)):
+            entry.links.append(link)
+            return link
         if value is None or (value.is_blank and not is_written):
             return self._keep(argument, alone=is_written)
         entry.reads.append(value)
@@ -260,7 +292,9 @@ class OperatorRecorder(_torch.TorchDispatchMode):
 
         def released(_: Any) -> None:
             segment.live_bytes -= value.size
+            segment.live.discard(value)
 
+        segment.live.add(value)
         segment.live_bytes += value.size
         self._watchers.append(weakref.ref(storage, released))
         return value
@@ -285,3 +319,9 @@ def _unchanged(tensor: Tensor, version: int) -> Tensor:
     if _torch.version(tensor) != version:
         raise Diverged("a saved tensor was changed in place before backward")
     return tensor
+
+
+def _if_unwritten(link: Link, writes: int) -> Tensor:
+    if link.value.writes != writes:
+        raise Diverged("a saved tensor was changed in place before backward")
+    return link.get()

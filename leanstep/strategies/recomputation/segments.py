@@ -38,6 +38,7 @@ class RecordedStorage:
     is_blank: bool  # allocated, and not yet filled
     writes: int = 0
     cell: Callable[[], SavedStorage | None] = lambda: None
+    link: Callable[[], SavedStorage | None] = lambda: None  # the same, for later segments that read it
 
     def new_cell(self) -> SavedStorage:
         self.cell = weakref.ref(cell := SavedStorage())
@@ -83,9 +84,27 @@ class Input:
         return self._tensor
 
 
+class Link:
+    """An input that is not kept, since an earlier segment can make it again."""
+
+    __slots__ = ("_cell", "_segment", "_view", "value")
+
+    def __init__(self, segment: "Segment", view: View) -> None:
+        self._segment, self._view, self.value = segment, view, view.value
+        self._cell = view.value.link() or SavedStorage()
+        view.value.link = weakref.ref(self._cell)
+        segment.linked.add(view.value)
+
+    def get(self) -> Tensor:
+        if self._cell.tensor is None:
+            self._segment.replay(links_only=True)
+        assert self._cell.tensor is not None
+        return self._view.on(self._cell.tensor)
+
+
 @dataclass(slots=True)
 class OperatorCall:
-    """One call of an operator. Each tensor among its arguments is a `View` or an `Input`."""
+    """One call of an operator. Each tensor among its arguments is a `View`, an `Input` or a `Link`."""
 
     operator: Any
     args: list[Any]
@@ -94,6 +113,11 @@ class OperatorCall:
     reads: list[RecordedStorage]
     writes: list[RecordedStorage]
     makes: dict[int, RecordedStorage] = field(default_factory=dict)  # by position among the results
+    links: list[Link] = field(default_factory=list)
+
+    def fetch_links(self) -> None:
+        for link in self.links:
+            link.get()
 
     def run(self, bases: dict[RecordedStorage, Tensor]) -> None:
         args, kwargs = _real(self.args, bases), {key: _real(item, bases) for key, item in self.kwargs.items()}
@@ -117,43 +141,57 @@ def _real(argument: Any, bases: dict[RecordedStorage, Tensor]) -> Any:
         return argument.on(bases[argument.value])
     if type(argument) is list:
         return [_real(item, bases) for item in argument]
-    return argument.get() if type(argument) is Input else argument
+    return argument.get() if type(argument) in (Input, Link) else argument
 
 
 class Segment:
     def __init__(self) -> None:
         self.entries: list[OperatorCall] = []
         self.saved: list[RecordedStorage] = []
-        self.saved_bytes = 0
-        self.live_bytes = 0  # of its values that the forward pass still holds
+        self.linked: set[RecordedStorage] = set()
+        self.live: set[RecordedStorage] = set()  # its values that the forward pass still holds
+        self.saved_bytes = self.live_bytes = 0
 
-    def _missing(self) -> dict[RecordedStorage, SavedStorage]:
-        cells = ((value, value.cell()) for value in self.saved)
-        return {value: cell for value, cell in cells if cell is not None and cell.tensor is None}
+    def _missing(self, *, links_only: bool = False) -> set[RecordedStorage]:
+        cells = [(value, value.link()) for value in self.linked]
+        cells += [] if links_only else [(value, value.cell()) for value in self.saved]
+        return {value for value, cell in cells if cell is not None and cell.tensor is None}
 
-    def prune(self) -> None:
-        """Drop the operators that no saved tensor comes from, and the inputs that only they held."""
-        needed, kept = set(self._missing()), []
+    def _entries_for(self, values: set[RecordedStorage]) -> list[OperatorCall]:
+        needed, kept = set(values), []
         for entry in reversed(self.entries):
             if not needed.isdisjoint((*entry.makes.values(), *entry.writes)):
                 needed.update(entry.reads)
                 kept.append(entry)
-        self.entries = kept[::-1]
+        return kept[::-1]
 
-    def replay(self) -> None:
-        self.prune()
-        cells, waiting, self.entries = self._missing(), self.entries[::-1], []
+    def prune(self, *, keeps_live: bool = False) -> None:
+        """Drop the operators that no saved tensor comes from, and the inputs that only they held."""
+        self.entries = self._entries_for(self._missing() | (self.live if keeps_live else set()))
+
+    def replay(self, *, links_only: bool = False) -> None:
+        """Make what it saved. With `links_only`, just what later segments read, and it can be run again."""
+        if not self.entries:
+            raise Diverged("the step needs its saved tensors outside its backward pass")
+        wanted = self._missing(links_only=links_only)
+        waiting = self._entries_for(wanted)[::-1]
+        if not links_only:
+            self.entries = []
         last_use = {
             value: id(entry) for entry in reversed(waiting) for value in (*entry.reads, *entry.makes.values())
         }
         bases: dict[RecordedStorage, Tensor] = {}
         # No argument asks for a gradient, but a few kernels look at the mode. Casts were recorded.
         with torch.enable_grad(), _torch.no_autocast():
+            for entry in reversed(waiting):
+                entry.fetch_links()  # before this segment holds anything, since it may go a long way back
             while waiting:
                 entry = waiting.pop()
                 entry.run(bases)
                 for value in {*entry.reads, *entry.makes.values()}:
-                    if last_use[value] == id(entry) and value not in cells:
+                    if last_use[value] == id(entry) and value not in wanted:
                         del bases[value]
-        for value, cell in cells.items():
-            cell.tensor = tracer.label(bases[value], "activations")
+        for value in wanted:
+            for cell in (value.cell(), value.link()):
+                if cell is not None and cell.tensor is None:
+                    cell.tensor = tracer.label(bases[value], "activations")

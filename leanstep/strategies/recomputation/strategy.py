@@ -25,6 +25,8 @@ _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _MOST_LEVELS = 96
 _MODE_SLOWDOWN = 3.0
 _SEGMENT_RATIOS = (2, 3, 5, 8, 12, 20, 32)
+_NESTED_RATIOS = (1, 2, 3, 5, 8)
+_SAVES_OF_A_DEEP_CHAIN = 64
 _SHARES = 16
 
 
@@ -44,11 +46,14 @@ class ActivationCheckpointing(Strategy):
     keep_products: bool | None = None  # redo only the cheap operators
     segment_ratio: int | None = None  # recompute runs of operators, in place of blocks
     share: float | None = None  # of the forward pass, from its start, that is cut into such runs
+    nested: bool | None = None  # the inputs of most runs are recomputed too
 
     def __post_init__(self) -> None:
         if self.segment_ratio is None:
-            if self.share is not None:
-                raise ValueError("share needs segment_ratio")
+            if self.share is not None or self.nested:
+                raise ValueError("share and nested need segment_ratio")
+        elif self.nested and self.share is not None:
+            raise ValueError("nested takes the whole pass, and no share")
         elif self.blocks is not None or self.keep_products:
             raise ValueError("segment_ratio goes with neither blocks nor keep_products")
         elif self.segment_ratio < 1 or not 0 < (1 if self.share is None else self.share) <= 1:
@@ -81,6 +86,12 @@ class ActivationCheckpointing(Strategy):
         shares = [*(part / _SHARES for part in range(1, _SHARES)), None]
         return [[cls(segment_ratio=ratio, share=share) for share in shares] for ratio in _SEGMENT_RATIOS]
 
+    @classmethod
+    def last_resorts(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
+        if len(analysis.profile.saves) < _SAVES_OF_A_DEEP_CHAIN or not cls.fallbacks(analysis):
+            return ()
+        return [[cls(segment_ratio=ratio, nested=True)] for ratio in _NESTED_RATIOS]
+
     def _blocks(self, analysis: Analysis) -> list[Block]:
         return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
 
@@ -99,8 +110,8 @@ class ActivationCheckpointing(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         if self.segment_ratio is not None:
-            saves = math.inf if self.share is None else self.share * len(analysis.profile.saves)
-            OperatorRecomputation(hooks, self.name, self.segment_ratio, saves)
+            saves = (self.share or (1 if self.nested else math.inf)) * max(len(analysis.profile.saves), 1)
+            OperatorRecomputation(hooks, self.name, self.segment_ratio, saves, nested=bool(self.nested))
             return
         where, taken = hooks.backend.device, recomputed_modules(hooks)
         memo = (lambda: _Products(torch_generators(where))) if self.keep_products else None
@@ -128,6 +139,8 @@ class ActivationCheckpointing(Strategy):
 
     def describe(self, analysis: Analysis) -> str:
         if self.segment_ratio is not None:
+            if self.nested:
+                return "Recomputes the forward pass in runs of operators, and most of their inputs too."
             part = "the" if self.share is None else f"the first {self.share:.0%} of the"
             return f"Recomputes {part} forward pass in runs of operators."
         blocks, whole = self._blocks(analysis), set(analysis.blocks)

@@ -12,6 +12,7 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core import trees
 from leanstep.core.faults import PlanViolation
+from leanstep.core.frames import Line, caller_line
 from leanstep.runtime.normalisers import LABEL_LOSSES, loss_arguments
 from leanstep.strategies.sliced_loss import results
 from leanstep.strategies.sliced_loss.kernel import Curve
@@ -43,6 +44,7 @@ class HeadCall:
     versions: list[tuple[Tensor, int]]  # of what the head reads
     recording: bool = field(default_factory=torch.is_grad_enabled)
     computed_for: str = ""  # the first use that needed the logits themselves
+    line: Line = (None, 0)  # of that use
     members: list[Callable[[], "LazyLogits | None"]] = field(default_factory=list)
 
     def check_unchanged(self) -> None:
@@ -82,7 +84,7 @@ class LazyLogits(Tensor):
         call = self.call
         if not call.computed_for:
             call.check_unchanged()
-            call.computed_for = purpose
+            call.computed_for, call.line = purpose, caller_line()
             for member in [member for reference in call.members if (member := reference()) is not None]:
                 with torch.set_grad_enabled(call.recording):  # a metric may ask first, and the loss later
                     member.computed = member.compute()

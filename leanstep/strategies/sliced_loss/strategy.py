@@ -16,6 +16,7 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
 from leanstep.core.figures import Numerics
+from leanstep.core.frames import where
 from leanstep.core.resources import Resource
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
@@ -247,11 +248,11 @@ def _find(analysis: Analysis) -> _Pattern:
                 run.passes.forward(run.batch)
             except PlanViolation as violation:
                 pattern.obstacle = str(violation)
-    needed = {call.head.weight: call.computed_for for call in heads if call.computed_for}
+    needed = {call.head.weight: call for call in heads if call.computed_for}
     if pattern.weights - needed.keys():
         pattern.weights.difference_update(needed)
-    elif (use := next(iter(needed.values()))) == "detach":
-        pattern.obstacle = "they are detached, or loss_fn returns them"
+    elif (call := next(iter(needed.values()))).line[0] is None and call.computed_for == "detach":
+        pattern.obstacle = "loss_fn returns them. Return what you need of them, such as their argmax"
     else:
-        pattern.obstacle = f"they also go into {use.strip('_')}"
+        pattern.obstacle = f"they also go into {call.computed_for.strip('_')} {where(call.line)}"
     return pattern

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from leanstep import _torch
 from leanstep.core import tracer
-from leanstep.runtime.attributes import RandomState, torch_generators
+from leanstep.runtime.generators import RandomState, torch_generators
 from leanstep.strategies.tiling.operations import Axis, Slicing, Tile
 from leanstep.strategies.tiling.partition import Entry, Stage
 

@@ -86,6 +86,7 @@ class Tiler:
         self._planned = self.sizes = sizes
         self._on_region, self.keeps_draws = on_region, keeps_draws
         self._most_elements = 1
+        self.on_whole: Callable[[str, int], None] = lambda name, size: None  # a call needs a large tensor
         self.innermost: Scope | None = None
         self.unfinished: WeakSet[Graph] = WeakSet()  # a loop of the user's may hold results from these
         self.small_calls: set[Any] = set()  # were recorded once, and made nothing large
@@ -155,6 +156,7 @@ class Scope(TorchFunctionMode):
         if waiting and _torch.in_custom_function():
             if deferred_in(_written(name, args, kwargs)):
                 raise PlanViolation(NAME, "a custom function changes a large tensor in place")
+            self._note_whole("a custom function", waiting)
             return func(
                 *replaced(Deferred.value_for_own_graph, args),
                 **replaced(Deferred.value_for_own_graph, kwargs),
@@ -180,11 +182,17 @@ class Scope(TorchFunctionMode):
         watched = deferred_in(args[1:] if name == "grad" else args[:1]) if name in _WATCHES_GRADIENT else []
         if any(tensor.node().passes for tensor in watched):
             raise PlanViolation(NAME, "the gradient of a tensor is asked for after its tiles have run")
+        self._note_whole(name.strip("_"), waiting)
         for tensor in deferred_in(written):
             tensor.owner.graph.compute([tensor.memory.root])  # all its views must see the change
         args, kwargs = with_values((args, kwargs))
         self._before_write(_written(name, args, kwargs))
         return func(*args, **kwargs)
+
+    def _note_whole(self, name: str, tensors: list[Deferred]) -> None:
+        size = max((tensor.node().layout.bytes for tensor in tensors if tensor.value() is None), default=0)
+        if size > self.graph.sizes.tile:
+            self._tiler.on_whole(name, size)
 
     def _before_write(self, written: list[Tensor]) -> None:
         with _torch.no_function_modes():

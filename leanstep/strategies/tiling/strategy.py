@@ -1,41 +1,33 @@
 """The settings of tiling, and how it attaches to a step."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import guess_axes
-from leanstep.core import tracer, trees
+from leanstep.core import trees
 from leanstep.core.figures import Numerics
-from leanstep.core.frames import Line, where
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.splitting import Split
-from leanstep.strategies.base import Declined, Strategy, counted, rejected
+from leanstep.strategies.base import Declined, Strategy, rejected
 from leanstep.strategies.compiling import compiled_blocks
 from leanstep.strategies.tiling.blocks import wrap_blocks
-from leanstep.strategies.tiling.graph import NAME, Node
-from leanstep.strategies.tiling.partition import Sizes, Stage
+from leanstep.strategies.tiling.graph import NAME
+from leanstep.strategies.tiling.partition import Sizes
 from leanstep.strategies.tiling.scope import Tiler
-from leanstep.units import GIB, KIB, format_size
+from leanstep.strategies.tiling.seen import Seen
+from leanstep.units import GIB, KIB
 
 _LARGEST_TILE, _SMALLEST_TILE, _LEVELS = 16 * GIB, 16 * KIB, 10
 _LARGE_TENSORS_IN_A_TILE = 64  # a tensor smaller than this share of a tile starts no region
 _FEWEST_ROWS = 8  # for tiles along the batch to save more than recomputed blocks do
 _WORTH_TILING = 0.05  # of the weights' size
 _TILES_TO_VERIFY = 3
-
-
-class _Seen(NamedTuple):
-    """A region, as a trace ran it."""
-
-    largest_bytes: int
-    line: Line
-    tiles: int
-    rows: int
 
 
 @dataclass(frozen=True)
@@ -96,8 +88,9 @@ class Tiling(Strategy):
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         tile = self._tile(analysis)
         sizes = Sizes(tile, tile // _LARGE_TENSORS_IN_A_TILE, tile, self.tiles)
-        note = partial(_note, analysis.fact(_regions).setdefault(self, {}))
-        tiler = Tiler(sizes, note, keeps_draws=bool(self.keep_draws))
+        seen = analysis.fact(_seen)[self]
+        tiler = Tiler(sizes, seen.note_region, keeps_draws=bool(self.keep_draws))
+        tiler.on_whole = seen.note_whole
         hooks.before_forward.append(tiler.adapt)
         hooks.around_forward.insert(0, tiler.scope)
         hooks.around_step.append(partial(_before_update, tiler, hooks.parameters))
@@ -115,15 +108,7 @@ class Tiling(Strategy):
         return max(1, _activation_bytes(analysis) - self._tile(analysis) // 2)
 
     def describe(self, analysis: Analysis) -> str:
-        regions = analysis.fact(_regions).get(self, {}).values()
-        if not regions:
-            return "No part of the step is both large and independent along an axis."
-        most = max(regions, key=lambda seen: seen.largest_bytes)
-        others = f", and {counted(len(regions) - 1, 'other region')}" if len(regions) > 1 else ""
-        return (
-            f"Tiles the {format_size(most.largest_bytes)} tensor made {where(most.line)}, in "
-            f"{most.tiles} tiles of its {most.rows:,} rows{others}."
-        )
+        return analysis.fact(_seen)[self].describe()
 
     def numerics(self, analysis: Analysis) -> Numerics:
         draws_anew = analysis.profile.draws_random and not self.keep_draws
@@ -142,17 +127,8 @@ def _has_many_whole_rows(analysis: Analysis) -> bool:
     return Split(next(guess_axes(batch), {})).rows(batch) >= _FEWEST_ROWS
 
 
-def _regions(analysis: Analysis) -> dict[Tiling, dict[Line, _Seen]]:
-    """What each setting was seen to tile. Its traces fill this in."""
-    return {}
-
-
-def _note(regions: dict[Line, _Seen], stage: Stage, nodes: list[Node]) -> None:
-    made = (nodes[number] for number, _ in stage.parts)
-    largest = max(made, key=lambda n: n.layout.bytes * bool(n.operation and not n.operation.is_view))
-    tiles = -(-stage.rows // stage.rows_per_tile)
-    if tracer.simulated() or not regions:
-        regions.setdefault(largest.line, _Seen(largest.layout.bytes, largest.line, tiles, stage.rows))
+def _seen(analysis: Analysis) -> dict[Tiling, Seen]:
+    return defaultdict(Seen)
 
 
 @contextmanager

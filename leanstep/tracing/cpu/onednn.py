@@ -14,11 +14,17 @@ _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "g
 _FP32 = 4
 
 
-def _blocked(tensor: Tensor) -> int:
-    """Bytes, with channels in whole vectors."""
-    vector = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+def _blocked(tensor: Tensor, most: int = 16) -> int:
+    """Bytes, with channels in whole vectors of at most that many."""
+    vector = most if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
     channels = tensor.shape[1]
     return size_of(tensor) // channels * (channels + -channels % vector)
+
+
+def _has_few_channels(call: Call, most: int) -> bool:
+    """A first layer, for which oneDNN has kernels of its own."""
+    is_plain = call["groups"] == 1 and not call["transposed"] and math.prod(call["weight"].shape[2:]) > 1
+    return is_plain and call["input"].shape[1] <= most
 
 
 def _uses_onednn(call: Call) -> bool:
@@ -43,10 +49,9 @@ def _unfolded(call: Call, output: Tensor) -> int:
 
 
 def _reordered(
-    source: Tensor, weight: Tensor, result: Tensor, to_come: int, *, spreads: bool
+    source: Tensor, weight: Tensor, result: Tensor, to_come: int, *, spreads: bool, is_direct: bool = False
 ) -> list[Scratch]:
     """Computes in blocked copies, then copies the result back; twice if a stride spreads it out."""
-    is_direct = source.shape[1] <= 3 and math.prod(weight.shape[2:]) > 1 and source.numel() < result.numel()
     return [
         Scratch(
             (_blocked(source) * (not is_direct), size_of(weight), _blocked(result)),
@@ -66,8 +71,9 @@ def convolution_scratch(call: Call, results: list[Tensor], target: Target) -> li
         return stages + blocks(_unfolded(call, output), size_of(output) * (call["groups"] > 1))
     if layout != torch.contiguous_format:
         return stages + blocks(size_of(weight))
+    spreads = call["transposed"] and max(call["stride"]) > 1
     return stages + _reordered(
-        source, weight, output, 0, spreads=call["transposed"] and max(call["stride"]) > 1
+        source, weight, output, 0, spreads=spreads, is_direct=_has_few_channels(call, 3)
     )
 
 
@@ -88,9 +94,10 @@ def convolution_backward_scratch(call: Call, results: list[Tensor], target: Targ
         spreads = not call["transposed"] and max(call["stride"]) > 1 and call["groups"] == 1
         stages += _reordered(gradient, weight, source, for_weight + for_bias, spreads=spreads)
     if for_weight:
-        stages.append(
-            Scratch((_blocked(gradient), _blocked(source), size_of(weight)), results_to_come=1 + for_bias)
-        )
+        is_direct = _has_few_channels(call, 3)
+        vector = 8 if _has_few_channels(call, 15) and not is_direct else 16
+        copies = _blocked(gradient, vector), _blocked(source, vector) * (not is_direct), size_of(weight)
+        stages.append(Scratch(copies, results_to_come=1 + for_bias))
         stages += blocks(size_of(weight))
     return stages
 

@@ -1,5 +1,7 @@
 """Predictions and recordings for the CPU, against the profiler's count of an unobserved run."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -17,6 +19,11 @@ def convolutions():
     layers = [nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(inplace=True), nn.MaxPool2d(2)]
     layers += [nn.Conv2d(32, 64, 3, 2), nn.GroupNorm(8, 64), nn.ConvTranspose2d(64, 16, 2, 2)]
     return workload_of(nn.Sequential(*layers), torch.randn(8, 3, 48, 48))
+
+
+def first_convolution():
+    layers = nn.Conv2d(3, 8, 3, padding=1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2048, 6)
+    return workload_of(nn.Sequential(*layers), torch.randn(64, 3, 32, 32))
 
 
 def transformer():
@@ -83,6 +90,7 @@ CASES = {
     "foreach": lambda: workload_of(batch=torch.randn(4, 256), foreach=True),
     "fused": lambda: workload_of(batch=torch.randn(4, 256), fused=True),
     "convolutions": convolutions,
+    "first_convolution": first_convolution,
     "transformer": transformer,
     "lstm": lambda: workload_of(nn.LSTM(64, 128, 2), torch.randn(40, 16, 64), lambda m, x: m(x)[0].sum()),
     "flat_group_norm": lambda: with_strided_gradient(nn.GroupNorm(4, 32), 8192, 32),
@@ -118,6 +126,6 @@ def test_the_peak_is_what_the_profiler_counts(name, precision):
     with record("cpu", model=workload.model, optimizer=workload.optimizer, batch=workload.batch) as recorder:
         plain_steps(workload, workload.batch, "cpu", precision)
     # oneDNN's layouts depend on the processor, and sparse sums are taken at their largest.
-    tolerance = 0.08 if name in ("convolutions", "lstm") or "sparse" in name or precision == "bf16" else 0.01
+    tolerance = 0.08 if re.search("convolution|lstm|sparse", name) or precision == "bf16" else 0.01
     assert predicted == pytest.approx(truth, rel=tolerance)
     assert peak_bytes(recorder.trace(), CPU) == pytest.approx(truth, rel=tolerance)

@@ -121,16 +121,17 @@ MOVES = {
 def test_each_kind_of_code_replays_exactly(name):
     case = program([MOVES[name]] * 3)
     reference = plain(case)
-    for ratio in (1, 3, 100):
-        assert reference.error(lean(case, plan=segments(ratio), verify=False)) < 1e-6
+    for plan in (segments(1), segments(3), segments(100), segments(1, nested=True)):
+        assert reference.error(lean(case, plan=plan, verify=False)) < 1e-6
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_random_programs_replay_exactly(seed):
     draw = random.Random(seed)
     case = program(draw.choices(list(MOVES.values()), k=8))
-    plan = segments(draw.randint(1, 8), share=draw.choice([0.4, 1.0]))
-    assert plain(case).error(lean(case, plan=plan, verify=False)) < 1e-6
+    reference = plain(case)
+    for plan in (segments(draw.randint(1, 8), share=draw.choice([0.4, 1.0])), segments(1, nested=True)):
+        assert reference.error(lean(case, plan=plan, verify=False)) < 1e-6
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -172,9 +173,17 @@ def test_the_planner_turns_to_them_where_blocks_fall_short(move):
     assert report.verification.status == "verified"
 
 
+def test_nesting_takes_a_deep_chain_below_what_its_inputs_alone_need():
+    case = program([MOVES["batch norm"]] * 32, rows=1024)
+    reference, run = plain(case, steps=2), lean(case, steps=2, plan=segments(2, nested=True), measure=True)
+    assert reference.error(run) < 1e-5
+    assert run.peak < 0.75 * 32 * 1024 * WIDTH * 4
+    assert run.peak == pytest.approx(run.trainer.report().chosen.peak_allocated_bytes, rel=0.04)
+
+
 def test_they_are_planned_for_an_absent_card():
-    model, make_batch, loss_fn = program([MOVES["batch norm"], MOVES["dropout"]] * 12, rows=2**19)()
-    options = {"gpu": "h100", "mixed_precision": "no", "budget": "1500MiB", "host_memory": "1MiB"}
+    model, make_batch, loss_fn = program([MOVES["batch norm"]] * 12, rows=2**19)()
+    options = {"gpu": "h100", "mixed_precision": "no", "budget": "900MiB", "host_memory": "1MiB"}
     report = leanstep.plan(model, sgd(model), loss_fn, make_batch(0), **options)
     assert report.fits and report.baseline.peak_allocated_bytes > 1.3 * report.budget_bytes
     assert "segment_ratio" in report.plan["strategies"]["activation_checkpointing"]
@@ -186,7 +195,7 @@ def test_they_are_planned_for_an_absent_card():
         (segments(0), "at least 1"),
         (segments(share=1.5), "at most 1"),
         (segments(blocks=["norm"]), "neither blocks"),
-        ({"activation_checkpointing": {"share": 0.5}}, "needs segment_ratio"),
+        ({"activation_checkpointing": {"share": 0.5}}, "need segment_ratio"),
         (segments() | {"weight_streaming": {}}, "weight_streaming"),
     ],
 )
