@@ -110,3 +110,27 @@ def default_generator(device: torch.device) -> torch.Generator:
     module = getattr(torch, device.type)
     module.init()
     return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether it is a subclass that keeps its data in other tensors, as torchao's do. DTensor is left out."""
+    is_subclass = type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__")
+    return is_subclass and not hasattr(tensor, "_local_tensor") and not getattr(tensor, "is_nested", True)
+
+
+def map_parts(tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """Convert a plain tensor, or make a wrapper anew around its converted parts."""
+    if not is_wrapper(tensor):
+        return convert(tensor)
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: map_parts(getattr(tensor, name), convert) for name in names}
+    return type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+
+
+def set_wrapper_device(wrapper: torch.Tensor, device: torch.device) -> None:
+    """Change the device that a wrapper reports, in place. Its parts are the caller's care."""
+    with unobserved():
+        if wrapper.device != device:
+            layout = wrapper.shape, wrapper.stride(), wrapper.storage_offset()
+            make: Any = torch.Tensor._make_wrapper_subclass
+            wrapper.data = make(type(wrapper), *layout, dtype=wrapper.dtype, device=device)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from leanstep import _torch
 from leanstep.analysis.profile import ForwardProfile
-from leanstep.backends.backend import size_of
+from leanstep.backends.backend import stored_bytes
 from leanstep.core.reasons import Code, Reason
 from leanstep.runtime.blocks import CALL_SECONDS, Block, is_chain
 
@@ -138,7 +138,7 @@ class Partitioner:
 
     def weight_blocks(self) -> list[Block]:
         def weights(block: Block) -> int:
-            return sum(map(size_of, self.own_weights(block)))
+            return sum(map(stored_bytes, self.own_weights(block)))
 
         def size(block: Block) -> int:
             return self.saved_bytes(block) + _WEIGHT_COPIES * weights(block)
@@ -148,7 +148,7 @@ class Partitioner:
             resident = total - sum(map(weights, blocks))
             return 2 * resident + self._kept(blocks) + max(map(size, blocks), default=0)
 
-        total = sum(map(size_of, self.root.module.parameters()))
+        total = sum(map(stored_bytes, self.root.module.parameters()))
         blocks = self._best(size, self.total + _WEIGHT_COPIES * total, peak)
         return [block for block in blocks if weights(block) > total * _NEGLIGIBLE_SHARE / 10]
 

@@ -21,6 +21,7 @@ from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
 from leanstep.runtime.generators import RandomState, outside_torch
 from leanstep.runtime.python_state import PythonState
+from leanstep.runtime.quantized import saves_made_visible
 from leanstep.runtime.reach import Reach
 from leanstep.runtime.reducer import weighted_backward
 from leanstep.runtime.snapshot import Effects
@@ -121,7 +122,7 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
     ]
     wrappers = {Block(name, module): [partial(watcher.wrap, module)] for name, module in modules}
     try:
-        with torch.enable_grad(), patched(wrapped_forwards(wrappers)):
+        with torch.enable_grad(), patched(wrapped_forwards(wrappers)), saves_made_visible():
             state = PythonState(reach, trial=True)
             with saved_tensors_hooks(watcher.pack, watcher.unpack) if sees_saves else nullcontext(), watcher:
                 loss, _ = run.passes.forward(run.batch)
@@ -182,7 +183,8 @@ class _Watcher(_torch.TorchDispatchMode):
         self._counter = count()
         self._parameters: dict[int, list[Tensor]] = defaultdict(list)  # an RNN's weights share one storage
         for parameter in run.hooks.parameters:
-            self._parameters[self.number(parameter)].append(parameter)
+            for part in _torch.dense_parts(parameter) if _torch.is_wrapper(parameter) else [parameter]:
+                self._parameters[self.number(part)].append(parameter)
         self._stack: list[nn.Module] = []
         self._arguments: list[tuple[int, str, int]] = []  # tensors inside objects: storage, name and time
         self._outer_autocast = bool(run.hooks.around_forward)

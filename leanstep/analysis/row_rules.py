@@ -74,6 +74,8 @@ _PER_IMAGE = re.compile(
 )
 _PER_PLANE = re.compile("attention|attn|pool|upsample")
 _PER_VALUE = {"bucketize": "boundaries", "searchsorted": "sorted_sequence", "isin": "test_elements"}
+# bitsandbytes' operators that treat each row of their input `A` on its own.
+_QUANTIZED = {"gemm_4bit", "gemv_4bit", "int8_scaled_mm", "int8_vectorwise_quant"}
 _REORDERS = {"masked_scatter", "repeat_interleave", "as_strided"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 _AGREEING = {"any", "all", "max", "min", "amax", "amin", "aminmax", "_is_all_true", "_is_any_true"}
@@ -311,6 +313,8 @@ class RowRules:
     def _kernel(self, use: Use, output: Tensor) -> Tag | None:
         """Convolutions, pooling, attention and norms treat their leading axes as a batch."""
         name = use.name
+        if name in _QUANTIZED and use.named.get("threshold"):
+            return use.mixes("picks the columns that stay in half precision by the whole batch's outliers")
         if name in _REORDERS:
             return self._carried(use, output, doubt=use.doubt or f"{name} {use.where} moves entries about")
         for tensor, tag in use.rows.items():
@@ -333,6 +337,8 @@ def _leading_axes(use: Use, tensor: Tensor, tag: Rows, output: Tensor) -> int | 
         return tensor.dim() - (tensor is use.named.get(_PER_VALUE[name])) * (
             1 if name != "isin" else tensor.dim()
         )
+    if name in _QUANTIZED:
+        return tensor.dim() - 1 if tensor is use.named["A"] else int(tensor is use.named.get("row_stats"))
     if "cdist" in name or name == "_euclidean_dist":
         return tensor.dim() - 1
     if "linalg" in name or name.startswith(("tri", "cholesky")):

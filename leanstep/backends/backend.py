@@ -200,13 +200,19 @@ def size_of(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
+def stored_bytes(tensor: torch.Tensor) -> int:
+    """Its size, or for a wrapper that of its parts, whatever type it claims to have."""
+    return sum(map(size_of, _torch.dense_parts(tensor))) if _torch.is_wrapper(tensor) else size_of(tensor)
+
+
 def bytes_on(tensors: Iterable[torch.Tensor], kind: str) -> int:
     return sum(_sizes_on(tensors, kind))
 
 
 def _sizes_on(tensors: Iterable[torch.Tensor], kind: str) -> list[int]:
     """The sizes of distinct tensors. A view counts by its own: a batch may be a slice of a data set."""
-    dense = (tensor for tensor in tensors if tensor.device.type == kind and tensor.layout == torch.strided)
+    parts = (p for t in tensors for p in (_torch.dense_parts(t) if _torch.is_wrapper(t) else (t,)))
+    dense = (tensor for tensor in parts if tensor.device.type == kind and tensor.layout == torch.strided)
     return list({t.data_ptr(): min(t.nbytes, t.untyped_storage().nbytes()) for t in dense}.values())
 
 

@@ -1,6 +1,8 @@
 """The command's options, and their checks. Nothing here imports torch."""
 
 import argparse
+import contextlib
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,8 @@ _ONLY_FOR: dict[str, tuple[Kind, ...]] = {
     "input_type": ("model",),
     "loss": ("model",),
     "optimizer": ("model", "hub"),
+    "max_grad_norm": ("workload", "model", "hub"),
+    "quantize": ("hub",),
     "seq_len": ("hub",),
     "lora": ("hub",),
     "weights_type": ("hub",),
@@ -88,6 +92,7 @@ def _add_target_options(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", metavar="N", type=_count, help="rows per update")
     precisions = ["auto", "no", "bf16", "fp16"]
     add("--mixed-precision", type=_precision, choices=precisions, default="auto", help="(default: auto)")
+    add("--max-grad-norm", metavar="X", type=_norm, help="clip gradients to this norm (default: no clipping)")
     add("--host-memory", metavar="SIZE", help="the most that offloading may use")
     add("--json", action="store_true", help="print the report as JSON, and nothing else")
     _add_html(parser)
@@ -103,11 +108,17 @@ def _add_target_options(parser: argparse.ArgumentParser) -> None:
     add("--input-type", metavar="DTYPE", help="such as float32 or int64 (default: from the first layer)")
     losses = ["cross_entropy", "mse", "bce", "model"]
     add("--loss", type=_word, choices=losses, help="`model`: it returns its own (default: from the output)")
-    add("--optimizer", metavar="NAME", help="adamw (default), sgd, momentum or another of torch.optim")
+    add(
+        "--optimizer",
+        metavar="NAME",
+        help="adamw (default), adamw8bit, muon, momentum or another of torch.optim",
+    )
 
     add = parser.add_argument_group("Hugging Face models (--optimizer too)").add_argument
     add("--seq-len", metavar="N", type=_count, help="tokens per row")
     add("--lora", metavar="RANK", type=_count, nargs="?", const=8, help="train adapters (default rank: 8)")
+    quantize = "frozen weights in 4 or 8 bits, under adapters (default: the config's)"
+    add("--quantize", type=_word, choices=["nf4", "int8"], help=quantize)
     add("--weights-type", metavar="DTYPE", help="such as float32 or bfloat16 (default: the config's)")
     add("--trust-remote-code", action="store_true", help="let the repository's own code run")
 
@@ -185,6 +196,13 @@ def _seconds(text: str) -> float:
     if not re.fullmatch(r"\d+(\.\d+)?\s*s?", text) or not float(text.rstrip("s")):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return float(text.rstrip("s"))
+
+
+def _norm(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number. Leave it out for no clipping")
 
 
 def _input(text: str) -> InputSpec:

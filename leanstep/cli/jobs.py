@@ -91,7 +91,10 @@ def _load(request: Request, hardware: Hardware, *, real: bool) -> Loaded:
     if request.target.kind == "script":
         return load_script(request, hardware, expect_progress, real=real)
     with contextlib.nullcontext() if real else without_data(hardware):
-        return _LOADERS[request.target.kind](request)
+        loaded = _LOADERS[request.target.kind](request)
+    assert loaded.workload is not None
+    loaded.workload = dataclasses.replace(loaded.workload, max_grad_norm=request.max_grad_norm)
+    return loaded
 
 
 def _data_may_help(error: Exception, request: Request, hardware: Hardware, *, loading: bool) -> bool:
@@ -167,6 +170,6 @@ def _trainer_options(request: Request, report: Report, precision: str) -> list[s
     """What makes the trainer choose as the planner did here."""
     chosen = precision_of(Plan.load(report.plan))
     options = dataclasses.asdict(request) | {"mixed_precision": chosen if precision == "auto" else precision}
-    names = ("budget", "mixed_precision", "device", "host_memory")
+    names = ("budget", "mixed_precision", "device", "host_memory", "max_grad_norm")
     given = {name: options[name] for name in names if options[name] not in (None, "auto")}
     return [f"{name}={json.dumps(value)}" for name, value in given.items()]

@@ -16,6 +16,7 @@ from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.planner.planner import Planner
 from leanstep.runtime.optimizer_state import state_holders
+from leanstep.runtime.quantized import plain_tensors
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.build import build_step
 from leanstep.strategies.registry import precision_of
@@ -25,7 +26,8 @@ def held_tensors(workload: Workload, batch: Any = None) -> list[Tensor]:
     parameters = workload.parameters()
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     state = trees.tensors_in([list(holder.state.values()) for holder in state_holders(workload.optimizer)])
-    return [*parameters, *gradients, *workload.model.buffers(), *state, *trees.tensors_in(batch)]
+    weights = plain_tensors(workload.model, parameters)
+    return [*weights, *gradients, *workload.model.buffers(), *state, *trees.tensors_in(batch)]
 
 
 def highest(footprints: list[Footprint]) -> Footprint:

@@ -18,6 +18,7 @@ from leanstep.runtime.blocks import Block, Patches, Wrapper, patched, wrapped_fo
 from leanstep.runtime.eager import Eager
 from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement, move_model, move_state, offload
+from leanstep.runtime.quantized import rejoin, saves_made_visible
 from leanstep.runtime.reducer import NoReducer, Reducer
 from leanstep.runtime.scaling import LossScaler
 from leanstep.runtime.snapshot import Snapshot
@@ -115,8 +116,8 @@ class Hooks:
         offloaded = offload(placement, self.optimizer, backend)
         if not tracer.simulated():
             backend.use_expandable_segments(placement.expandable_segments)
-            resident = [p for p in self.parameters if p not in placement.weights_on_host]
-            move_model(self.model, resident, backend.device)
+            rejoin(self.model)
+            move_model(self.model, self.parameters, backend.device, but=placement.weights_on_host)
             move_state(self.optimizer, backend.device, fused=self.update.fused, but=offloaded)
 
     @cached_property
@@ -134,6 +135,7 @@ class Hooks:
         with (
             self.eager.forced() if self.wrappers or self.has_modes else nullcontext(),
             patched(self._forwards),
+            saves_made_visible(),
         ):
             yield
 

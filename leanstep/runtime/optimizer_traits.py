@@ -18,6 +18,7 @@ from leanstep.core.faults import tolerate
 from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import extra_state, members
+from leanstep.runtime.separable import is_quantizing, is_separable, keep_overrides
 
 State = dict[str, Any]
 Group = dict[str, Any]
@@ -59,6 +60,7 @@ class Partial:
     def __init__(self, optimizer: Optimizer) -> None:
         self._clone = _torch.without_hooks(optimizer)
         self._step = _torch.bare_step(optimizer)
+        keep_overrides(self._clone, optimizer)
 
     def step(self, group: Group, states: Mapping[torch.Tensor, State], *, fused: bool = False) -> None:
         flags = {"fused": True, "foreach": False} if fused else {}
@@ -99,6 +101,7 @@ class OptimizerTraits:
     shared_temporaries: int = 0  # temporaries as large as a parameter group
     single_temporaries: int = 2  # temporaries as large as one parameter
     opaque: bool = False  # it may keep state elsewhere than in its `state`
+    separable: bool = False  # though unsliceable, it can update one parameter at a time
     has_hooks: bool = False  # which may read the gradients, before the update or after it
 
 
@@ -111,7 +114,9 @@ def optimizer_traits(optimizer: Optimizer, device: torch.device) -> OptimizerTra
 
 
 def _worst(found: list[OptimizerTraits]) -> OptimizerTraits:
-    worst = max(found, key=lambda t: (bool(t.unsliceable), t.shared_temporaries, t.state_copies))
+    worst = max(
+        found, key=lambda t: (bool(t.unsliceable), not t.separable, t.shared_temporaries, t.state_copies)
+    )
     return replace(
         worst,
         fusable=all(t.fusable for t in found),
@@ -122,17 +127,18 @@ def _worst(found: list[OptimizerTraits]) -> OptimizerTraits:
 
 def _traits_of_one(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
     traits = _tried(optimizer, device)
-    if not traits.unsliceable and (reason := obstacle(optimizer)):
-        traits = replace(traits, unsliceable=reason, fusable=False)
+    if (traits.separable or not traits.unsliceable) and (reason := obstacle(optimizer)):
+        traits = replace(traits, unsliceable=reason, fusable=False, separable=False)
     traits = replace(traits, has_hooks=_torch.has_step_hooks(optimizer))
     keeps_more = len(members(optimizer)) > 1 or bool(extra_state(optimizer))
-    return replace(traits, opaque=keeps_more and bool(traits.unsliceable))
+    return replace(traits, opaque=keeps_more and bool(traits.unsliceable) and not traits.separable)
 
 
 def obstacle(optimizer: Optimizer) -> str:
     """Why the update may not run in parts, whatever a trial shows. It is cheap enough for every step."""
     name = type(optimizer).__name__
-    if not (getattr(optimizer, "elementwise", False) is True or _is_known(cast(type, type(optimizer)))):
+    is_known = _is_known(cast(type, type(optimizer))) or is_separable(optimizer)
+    if not (is_known or getattr(optimizer, "elementwise", False) is True):
         return f"{name} is not known to be element-wise. If it is, set `elementwise = True` on its class"
     if _torch.step_is_patched(optimizer):
         return f"{name}.step has been replaced on this object"
@@ -174,6 +180,11 @@ def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
         return OptimizerTraits(
             f"{name} looks parameters up in its `{table}`, where a slice would not be found"
         )
+    if any(
+        _torch.is_wrapper(p) and p.requires_grad for group in optimizer.param_groups for p in group["params"]
+    ):
+        return OptimizerTraits(f"{name} trains weights of a tensor subclass, which cannot be taken apart")
+    probe = _probe_whole if is_separable(optimizer) else _probe
     # Groups differ in their numbers, but rarely in which terms of the update they switch on.
     kinds = {
         repr(
@@ -188,7 +199,7 @@ def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
             if (kind, device) not in known:
                 # torch would never again compile an update that it had met under the trial's mode.
                 with torch.compiler.set_stance("force_eager"):
-                    known[kind, device] = _probe(optimizer, group, device)
+                    known[kind, device] = probe(optimizer, group, device)
     except Exception as error:
         tolerate(error, "A trial of the optimizer")
         return OptimizerTraits(f"{name} failed on a trial slice ({type(error).__name__}: {error})")
@@ -250,6 +261,26 @@ def _probe(optimizer: Optimizer, group: Group, device: torch.device) -> Optimize
     copies = sum(v.nbytes for v in kept if v.numel() > 1) / start[0].nbytes
     return OptimizerTraits(
         reason, False, difference if math.isfinite(difference) else 0.0, copies, shared, single
+    )
+
+
+def _probe_whole(optimizer: Optimizer, group: Group, device: torch.device) -> OptimizerTraits:
+    """Measure the state and the temporaries of an optimizer that is known to be separable."""
+    dtype = max(group["params"], key=torch.Tensor.numel, default=torch.empty(0)).dtype
+    weight, state = torch.ones(_PROBE_ROWS, _PROBE_COLUMNS, dtype=dtype, device=device), State()
+    weight.grad, partial, trial = torch.ones_like(weight), Partial(optimizer), _Trial()
+    partial.step(group, {weight: state})
+    if not is_quantizing(optimizer):
+        with trial:
+            partial.step(group, {weight: state})
+    parts = (part for value in trees.tensors_in(state) for part in _torch.dense_parts(value))
+    # Scales add a sixty-fourth to 8-bit state. The code books do not grow with the weight.
+    size = sum(p.nbytes for p in parts if p.numel() == weight.numel()) * (1 + is_quantizing(optimizer) / 64)
+    return OptimizerTraits(
+        f"{type(optimizer).__name__} is not element-wise: a slice's update depends on the rest",
+        state_copies=size / weight.nbytes,
+        single_temporaries=trial.peak // weight.nbytes,
+        separable=True,
     )
 
 

@@ -1,5 +1,6 @@
 """Where weights and optimizer state lie between steps, and how they get there."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,8 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from leanstep import _torch
 from leanstep.backends.backend import Backend
 from leanstep.runtime.optimizer_state import state_holders
+from leanstep.runtime.quantized import plain_tensors, rejoin
+
+_LARGEST_CODE_BOOK = 256  # which all of an 8-bit optimizer's parameters share
 
 
 @dataclass
@@ -32,9 +37,9 @@ def offload(placement: Placement, optimizer: Optimizer, backend: Backend) -> set
     offloaded = placement.state_on_host | placement.weights_on_host
     for parameter in offloaded & optimizer.state.keys():
         state = optimizer.state[parameter]
-        keys = [key for key, value in state.items() if _is_bulky(value)]
+        keys = [key for key, value in state.items() if is_bulky(value)]
         kept = 0 if parameter in placement.weights_on_host else placement.state_kept.get(parameter, 0)
-        state.update({key: backend.to_host(state[key]) for key in keys[kept:]})
+        state.update({key: _torch.map_parts(state[key], backend.to_host) for key in keys[kept:]})
         state.update({key: state[key].to(backend.device) for key in keys[:kept]})
     return offloaded
 
@@ -44,20 +49,25 @@ def is_paged(value: object) -> bool:
     return getattr(value, "is_paged", False)
 
 
-def _is_bulky(value: object) -> bool:
-    """Not told by its shape, since sharded state has fewer rows than its parameter."""
-    return isinstance(value, Tensor) and value.dim() > 0 and not is_paged(value)
+def is_bulky(value: object) -> bool:
+    """Whether this state may leave the device. Not told by shape: sharded state has fewer rows."""
+    return isinstance(value, Tensor) and value.numel() > _LARGEST_CODE_BOOK and not is_paged(value)
 
 
-def move_model(model: nn.Module, parameters: list[Tensor], where: torch.device) -> None:
+def move_model(
+    model: nn.Module, parameters: list[Tensor], where: torch.device, but: Set[Tensor] = frozenset()
+) -> None:
     """In place, so that the optimizer, tied weights and the user's references all follow."""
-    moving = [tensor for tensor in (*parameters, *model.buffers()) if tensor.device != where]
+    tensors = (*plain_tensors(model, parameters), *model.buffers())
+    moving = [tensor for tensor in tensors if tensor.device != where and tensor not in but]
     if moving and where.type != "cpu":
-        getattr(
-            torch, where.type
-        ).empty_cache()  # or a small weight could pin a large cached segment for good
+        # Or a small weight could pin a large cached segment for good.
+        getattr(torch, where.type).empty_cache()
     for tensor in moving:
         tensor.grad, tensor.data = None, tensor.data.to(where)
+    for wrapper in filter(_torch.is_wrapper, parameters):
+        _torch.set_wrapper_device(wrapper, where)
+    rejoin(model)
     for module in model.modules() if moving else ():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
@@ -73,7 +83,7 @@ def move_state(
         for parameter in group["params"]:
             state = holder.state.get(parameter, {})
             for key, value in state.items():
-                is_placed = is_paged(value) or (but and parameter in but and _is_bulky(value))
+                is_placed = is_paged(value) or (but and parameter in but and is_bulky(value))
                 if is_placed or not isinstance(value, Tensor):
                     continue
                 on_host_by_design = not value.dim() and parameter.dim() and key == "mu_product"

@@ -22,6 +22,7 @@ from leanstep.runtime.bytecode import is_users, mentions
 from leanstep.runtime.generators import GENERATOR_TYPES
 from leanstep.runtime.holders import ABSENT, Cells, ClassAttributes, Fields, Globals, Holder, WeightSettings
 from leanstep.runtime.iterators import Place, Replay
+from leanstep.runtime.quantized import quantized_weights
 
 T = TypeVar("T")
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
@@ -178,6 +179,10 @@ class Reach:
             if weight is not None and id(weight) not in self._seen:
                 self._seen[id(weight)] = weight
                 self.weights[weight] = prefix + key
+        for weight, quantized in quantized_weights([module]).items():
+            # Its scales are as constant as it is, though its first call may hand them to the module.
+            self._seen |= {id(tensor): tensor for tensor in quantized.tensors() if not weight.requires_grad}
+            self._container(f"{self.weights.get(weight, name)}.", vars(weight), _DEEPEST)
         tables = [_torch.own_buffers(module), _torch.named_children(module)]
         for table in [weights, *tables] if self.has_weights else tables:
             if isinstance(table, dict):

@@ -15,6 +15,7 @@ from leanstep.runtime.iterators import rewindable
 from leanstep.runtime.optimizer_state import extra_state, keep_tables, members, state_holders
 from leanstep.runtime.placement import is_paged, move_state
 from leanstep.runtime.python_state import PythonState
+from leanstep.runtime.quantized import plain_tensors
 from leanstep.runtime.reach import Reach
 from leanstep.runtime.snapshot import can_copy, copies_of
 from leanstep.runtime.workload import Workload
@@ -56,7 +57,7 @@ def preserved(
         if updates:
             undo.callback(move_state, workload.optimizer, where, but=set(parameters))
             undo.callback(_kept_on_host(workload.optimizer))
-            for tensor in dict.fromkeys((*parameters, *others)):
+            for tensor in dict.fromkeys(plain_tensors(workload.model, [*parameters, *others])):
                 undo.callback(_give_values, tensor, tensor.detach().to("cpu", copy=True))
         yield
 
@@ -76,7 +77,7 @@ def _kept_on_host(optimizer: Optimizer) -> Callable[[], None]:
     restore_tables, saved = keep_tables(optimizer), []
     for holder in state_holders(optimizer):
         states = trees.map_tensors(lambda t: t.to("cpu", copy=True), list(holder.state.values()))
-        states = copy.deepcopy(states)
+        states = copy.deepcopy(states, {id(tensor): tensor for tensor in trees.tensors_in(states)})
         for own, copied in zip(holder.state.values(), states, strict=True):
             for key in [key for key, value in own.items() if is_paged(value)]:
                 values[own[key]], copied[key] = copied[key], own[key]  # it gets its values back in place

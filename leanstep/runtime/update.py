@@ -18,7 +18,8 @@ from leanstep.core.faults import is_out_of_memory
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import has_step_hooks
 from leanstep.runtime.optimizer_traits import Group, OptimizerTraits, Partial, State, lines_up, per_element
-from leanstep.runtime.placement import Placement
+from leanstep.runtime.placement import Placement, is_bulky
+from leanstep.runtime.separable import is_separable, staged
 from leanstep.units import KIB, MIB
 
 STREAMS = 5  # enough that both directions of the link stay busy while some wait for a gradient
@@ -88,6 +89,12 @@ class Updater:
         clones = {part: Partial(part) for part in parts_of(self.optimizer)}
         return {id(group): clone for part, clone in clones.items() for group in part.param_groups}
 
+    @cached_property
+    def _whole(self) -> set[Tensor]:
+        """The parameters whose optimizer takes no slices."""
+        parts = filter(is_separable, parts_of(self.optimizer))
+        return {p for part in parts for group in part.param_groups for p in group["params"]}
+
     def _step_part(self, like: Tensor, states: dict[Tensor, State], fused: bool) -> None:
         group = self._groups[like]
         self._partials[id(group)].step(group, states, fused=fused)
@@ -155,20 +162,22 @@ class Updater:
         gradient = parameter.grad if gradient is None else gradient
         if parameter not in self._groups or gradient is None:
             parameter.grad = None
-        elif gradient is parameter.grad and not self._needs_slices(parameter, gradient):
+        elif gradient is parameter.grad and not self._goes_alone(parameter, gradient):
             self._bucket.append(parameter)
             self._bucket_bytes += size_of(parameter)
         else:
-            self._step_in_slices(_ParameterUpdate(parameter, gradient, device_copy))
+            self._step_alone(_ParameterUpdate(parameter, gradient, device_copy))
 
-    def _needs_slices(self, parameter: Tensor, gradient: Tensor) -> bool:
+    def _goes_alone(self, parameter: Tensor, gradient: Tensor) -> bool:
         if gradient.is_sparse or not parameter.dim():
             return False
         if parameter in self.placement.state_on_host or self.backend.on_host(parameter):
             return True
+        values, on_host = self.optimizer.state.get(parameter, {}).values(), self.backend.on_host
+        if parameter in self._whole:
+            return any(is_bulky(value) and on_host(value) for value in values)
         if not self.settings.fused and size_of(parameter) > self._slice_bytes:
             return True
-        values, on_host = self.optimizer.state.get(parameter, {}).values(), self.backend.on_host
         return any(isinstance(v, Tensor) and on_host(v) and per_element(v, parameter) for v in values)
 
     def _flush(self) -> None:
@@ -186,7 +195,7 @@ class Updater:
                 continue
             for parameter in parameters:
                 assert parameter.grad is not None
-                self._step_in_slices(_ParameterUpdate(parameter, parameter.grad))
+                self._step_alone(_ParameterUpdate(parameter, parameter.grad))
 
     def _step_together(self, parameters: list[Tensor], fused: bool) -> None:
         def step() -> None:
@@ -196,6 +205,25 @@ class Updater:
             self._step_part(parameters[0], states, fused)
 
         self._atomically(step, parameters)
+
+    def _step_alone(self, job: _ParameterUpdate) -> None:
+        if job.parameter not in self._whole:
+            self._step_in_slices(job)
+        elif not any(self._survives(self._step_staged, job) for _ in range(2)):
+            raise _interrupted()
+
+    def _step_staged(self, job: _ParameterUpdate) -> None:
+        parameter, backend, placement = job.parameter, self.backend, self.placement
+        kept = placement.state_kept.get(parameter, 0) if parameter in placement.state_on_host else None
+        state, kept = self.optimizer.state[parameter], 0 if backend.on_host(parameter) else kept
+        with staged(parameter, job.gradient, job.device_copy, state, kept, backend) as downloads:
+            self._step_together([parameter], False)
+        with backend.stream("update0", after=backend.record_event()):
+            for home, values in downloads:
+                home.copy_(values, non_blocking=True)
+            event = backend.record_event()
+        self.in_flight.hold(downloads, sum(size_of(values) for _, values in downloads), [event])
+        self.in_flight.trim(self._slice_bytes)
 
     def _step_in_slices(self, job: _ParameterUpdate) -> None:
         parameter = job.parameter
@@ -340,10 +368,12 @@ class Updater:
         for parameter in parameters:
             groups.setdefault(id(self._groups.get(parameter)), []).append(parameter)
         stateless = [p for p in parameters if p in self._groups and not self.optimizer.state.get(p)]
-        needed = stateless * round(self.traits.state_copies)
-        needed += max(groups.values(), key=lambda g: sum(map(size_of, g))) * self.traits.shared_temporaries
+        needed = max(groups.values(), key=lambda g: sum(map(size_of, g))) * self.traits.shared_temporaries
         needed += [max(parameters, key=size_of)] * self.traits.single_temporaries
-        held = [torch.empty_like(parameter) for parameter in needed]
+        count = max(1, round(self.traits.state_copies))  # of tensors, which may be smaller than the weight
+        sizes = [int(size_of(p) * self.traits.state_copies / count) for p in stateless] * count
+        sizes += map(size_of, needed)
+        held = [torch.empty(size, dtype=torch.uint8, device=self.backend.device) for size in sizes]
         del held
 
     def _atomically(
@@ -355,11 +385,17 @@ class Updater:
         stateless = [p for p, state in zip(parameters, found, strict=True) if not state]
         counters = [state.get("step") for state in found if state]
         watched = [*watched, *parameters, *(c for c in counters if isinstance(c, Tensor))]
-        versions = list(map(_torch.version, watched))
+
+        def progress() -> list[int]:
+            """bitsandbytes writes past the count of versions, but counts each update just before it."""
+            steps = (states.get(p, {}).get("step", 0) for p in parameters)
+            return [*map(_torch.version, watched), *(step if type(step) is int else 0 for step in steps)]
+
+        before = progress()
         try:
             step()
         except BaseException as error:
-            if not self.traits.opaque and versions == list(map(_torch.version, watched)):
+            if not self.traits.opaque and before == progress():
                 for parameter in stateless:
                     states.pop(parameter, None)
                 raise

@@ -9,6 +9,7 @@ from torch import nn
 
 from leanstep import _torch
 from leanstep.core.errors import UsageError
+from leanstep.runtime.quantized import awaits_quantization
 from leanstep.runtime.reach import Reach
 
 LossFn = Callable[[Any, Any], Any]
@@ -69,6 +70,11 @@ def checked(workload: Workload) -> Workload:
         raise UsageError("The model has lazy layers with no shapes yet. Run one batch through it first.")
     if any(parameter.is_meta for parameter in own):
         raise UsageError("The model's weights are on the meta device. Load them first; the CPU will do.")
+    if any(map(awaits_quantization, own)):
+        raise UsageError(
+            "The model has bitsandbytes layers that are not quantized yet; their first move does that. "
+            "Call model.to('cuda') first, or model.to('cpu') if the card is too small or absent."
+        )
     if not any(p in own for group in optimizer.param_groups for p in group["params"]):
         raise UsageError(
             "The optimizer holds none of this model's parameters. Build it from model.parameters(), "

@@ -165,6 +165,12 @@ def require_host(analysis: Analysis) -> None:
         raise Declined(f"On the {analysis.hardware.name}, the host's memory is the device's memory.")
 
 
+def require_parts(analysis: Analysis) -> None:
+    """Decline unless the optimizer can update some parameters without the others."""
+    if not analysis.traits.separable:
+        require_slices(analysis)
+
+
 def require_slices(analysis: Analysis) -> None:
     if analysis.traits.unsliceable:
         raise Declined(f"{analysis.traits.unsliceable}.", "rejected")

@@ -9,7 +9,7 @@ from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.update import UpdateSettings, default_slice_bytes
-from leanstep.strategies.base import Strategy, require_slices
+from leanstep.strategies.base import Strategy, require_parts
 from leanstep.tracing.estimate import Estimate
 from leanstep.units import format_size
 
@@ -34,7 +34,7 @@ class LeanUpdate(Strategy):
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
-        require_slices(analysis)
+        require_parts(analysis)
         fused = analysis.fact(_can_fuse)
         return [[cls(fused), cls(fused, default_slice_bytes(analysis.workload.parameters()) // 4)]]
 
@@ -49,7 +49,7 @@ class LeanUpdate(Strategy):
         return "this optimizer has no fused kernel for these gradients" if cannot else ""
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        require_slices(analysis)
+        require_parts(analysis)
         self._set(hooks.update)
 
     def _set(self, update: UpdateSettings) -> None:

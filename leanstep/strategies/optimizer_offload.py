@@ -11,13 +11,14 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import size_of
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
-from leanstep.strategies.base import Declined, Strategy, require_host, require_slices
+from leanstep.strategies.base import Declined, Strategy, require_host, require_parts
 from leanstep.tracing.estimate import Estimate
 from leanstep.units import KIB, format_size
 
 _SMALLEST = 32 * KIB  # below this, the copies cost more than the memory is worth
 _GOLDEN = (5**0.5 - 1) / 2
 _LEVELS = 40
+_LEAST_STATE = 0.1  # in multiples of the weights; Adafactor has far less
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,8 @@ class OptimizerOffload(Strategy):
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         require_host(analysis)
-        require_slices(analysis)
-        if not analysis.traits.state_copies or not analysis.fact(_order):
+        require_parts(analysis)
+        if analysis.traits.state_copies < _LEAST_STATE or not analysis.fact(_order):
             raise Declined("The optimizer keeps no state worth moving.")
         levels = [cls(level / _LEVELS) for level in range(1, _LEVELS + 1)]
         return [list({level.estimated_saving(analysis): level for level in levels}.values())]
@@ -59,7 +60,7 @@ class OptimizerOffload(Strategy):
         return moved
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        require_slices(analysis)
+        require_parts(analysis)
         self._place(hooks, analysis)
 
     def _place(self, hooks: Hooks | Estimate, analysis: Analysis) -> None:
@@ -71,13 +72,14 @@ class OptimizerOffload(Strategy):
         }
 
     def estimated_saving(self, analysis: Analysis) -> float:
-        return sum(size_of(parameter) * count for parameter, count in self._moved(analysis).items())
+        each = analysis.traits.state_copies / _copies(analysis)  # 8-bit state is smaller than its weight
+        return sum(size_of(parameter) * count * each for parameter, count in self._moved(analysis).items())
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
         self._place(estimate, analysis)
 
     def describe(self, analysis: Analysis) -> str:
-        whole = sum(map(size_of, analysis.profile.gradient_order)) * _copies(analysis)
+        whole = sum(map(size_of, analysis.profile.gradient_order)) * analysis.traits.state_copies
         moved = self.estimated_saving(analysis)
         return f"Keeps {format_size(moved)} of {format_size(whole)} of optimizer state on the host."
 

@@ -13,7 +13,7 @@ from leanstep.core.faults import PlanViolation
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.optimizer_state import has_step_hooks
-from leanstep.strategies.base import Strategy, rejected, require_slices
+from leanstep.strategies.base import Strategy, rejected, require_parts
 from leanstep.tracing.estimate import Estimate
 
 
@@ -28,7 +28,7 @@ class UpdateInBackward(Strategy):
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
-        require_slices(analysis)
+        require_parts(analysis)
         if reason := _obstacle(analysis):
             raise rejected(reason)
         return [[cls()]]
@@ -40,7 +40,7 @@ class UpdateInBackward(Strategy):
         return _obstacle(analysis)
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        require_slices(analysis)
+        require_parts(analysis)
         profile = analysis.profile
         # A weight that is also read outside autograd may be read again after its gradient is complete.
         early = [p for p in profile.gradient_order if p not in profile.read_without_gradient]

@@ -18,13 +18,14 @@ from leanstep.core import tracer
 from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks, Layer
+from leanstep.runtime.quantized import quantized_weights
 from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import (
     Declined,
     Strategy,
     counted,
     require_host,
-    require_slices,
+    require_parts,
 )
 from leanstep.strategies.recomputation.blocks import Recomputation
 from leanstep.tracing.estimate import Estimate
@@ -59,7 +60,7 @@ class WeightStreaming(Strategy):
         if not blocks:
             raise Declined("No block has weights that only it uses.")
         if any(p.requires_grad for block in blocks for p in _weights(block, analysis)):
-            require_slices(analysis)
+            require_parts(analysis)
         # Spread out, so that a resident block's arithmetic hides the next one's upload.
         order = sorted(range(len(blocks)), key=lambda index: (index + 1) * _GOLDEN % 1)
         levels = [cls([blocks[i].name for i in sorted(order[:count])]) for count in range(1, len(blocks) + 1)]
@@ -98,7 +99,7 @@ class WeightStreaming(Strategy):
         streamed = hooks.placement.weights_on_host
         hooks.assume(self.name, "the gradient hooks", lambda: any(_torch.gradient_hooks(streamed)))
         if any(p.requires_grad for p in hooks.placement.weights_on_host):
-            require_slices(analysis)
+            require_parts(analysis)
             hooks.update.in_parts = True
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
@@ -157,7 +158,10 @@ def _weights_by_block(analysis: Analysis) -> Callable[[Block], list[Tensor]]:
 
 
 def _find_weights(analysis: Analysis, block: Block) -> list[Tensor]:
-    own = [p for p in analysis.partitioner.own_weights(block) if type(p) is torch.nn.Parameter]
+    """The block's own weights. Of a frozen one that is quantized, the tensors that hold its data."""
+    quantized, weights = quantized_weights(block.modules()), analysis.partitioner.own_weights(block)
+    own: list[Tensor] = [p for p in weights if type(p) is torch.nn.Parameter]
+    own += [part for p in weights if p in quantized and not p.requires_grad for part in quantized[p].data]
     own = [p for p in own if p not in analysis.profile.hooked]  # the hooks would not fire
     total = sum(map(size_of, own))
     return [p for p in own if p.dim() and size_of(p) >= total * _SMALLEST_SHARE]
@@ -171,7 +175,18 @@ class _Streamer:
                 (_torch.own_parameters(module), name, parameter)
                 for module in block.modules()
                 for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-                if any(parameter is weight for weight in weights[block])
+                if type(parameter) is torch.nn.Parameter
+                and any(parameter is weight for weight in weights[block])
+            ]
+            for block in weights
+        }
+        # A quantized weight must stay the same object, so it and its aliases are pointed at the copy.
+        self._pointed = {
+            block: [
+                (tensor, part)
+                for quantized in quantized_weights(block.modules()).values()
+                for part in set(weights[block]).intersection(quantized.data)
+                for tensor in (part, *quantized.aliases)
             ]
             for block in weights
         }
@@ -237,11 +252,16 @@ class _Streamer:
                 copies[parameter] = _Visit.apply(anchor, [copy], weakly(_Streamer._receive, self, parameter))
         for table, name, parameter in self._homes[block]:
             table[name] = copies[parameter]
+        on_host = [(tensor, tensor.data) for tensor, _ in self._pointed[block]]
+        for tensor, part in self._pointed[block]:
+            tensor.data = copies[part]
         try:
             return forward(*args, **kwargs)
         finally:
             for table, name, parameter in self._homes[block]:
                 table[name] = parameter
+            for tensor, data in on_host:
+                tensor.data = data
 
     def _updates(self, parameter: Tensor) -> bool:
         return self.hooks.progress.final_backward and parameter in self.hooks.update.early

@@ -1,6 +1,5 @@
 """A Hugging Face model, built from its config alone."""
 
-import importlib
 import json
 import re
 from typing import Any
@@ -9,10 +8,11 @@ import torch
 
 from leanstep.core.errors import UsageError
 from leanstep.runtime.workload import Workload, default_loss
-from leanstep.targets.loaded import Loaded, loop_advice, make_optimizer, parse_dtype
+from leanstep.targets.loaded import Loaded, loop_advice, make_optimizer, optional, parse_dtype
 from leanstep.targets.request import Request
+from leanstep.tracing.pretrained import can_quantize, quantize, stored_quantization
 
-_BATCH_SIZE, _SEQ_LEN = 8, 512
+_BATCH_SIZE, _SEQ_LEN, _LORA_RANK = 8, 512, 8
 _AUDIO_SECONDS, _SAMPLE_RATE, _TRANSCRIPT_TOKENS = 10, 16_000, 128
 # For a config that names no head with a loss, in order of preference.
 _HEADS = ("Seq2SeqLM", "SpeechSeq2Seq", "MaskedLM", "CausalLM", "ImageClassification", "CTC")
@@ -24,7 +24,7 @@ _OWN_FILE = "Describe the model and its batch in a workload file: `leanstep init
 
 
 def load_hub_model(request: Request) -> Loaded:
-    transformers = _optional("transformers")
+    transformers = optional("transformers")
     transformers.logging.set_verbosity_error()
     config = _read_config(transformers, request)
     assumptions: list[str] = []
@@ -38,24 +38,45 @@ def load_hub_model(request: Request) -> Loaded:
             before.append(f"model.config{path}.use_cache = False")
     if before:
         assumptions.append("The key/value cache is off, since training does not read it.")
-    if request.lora:
-        peft = _optional("peft")
-        model = peft.get_peft_model(model, peft.LoraConfig(r=request.lora, target_modules="all-linear"))
+    is_quantized = _quantize(transformers, model, request, assumptions)
+    if rank := request.lora or _LORA_RANK * is_quantized:
+        peft = optional("peft")
+        model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
         trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         assumptions.append(
             f"Only LoRA adapters are trained, {trained:,} parameters: "
-            f'LoraConfig(r={request.lora}, target_modules="all-linear").'
+            f'LoraConfig(r={rank}, target_modules="all-linear").'
         )
     optimizer, sentence = make_optimizer(request.optimizer, model)
     workload = Workload(model.train(), optimizer, default_loss, batch)
     return Loaded(workload, loop_advice([], "\n".join(before)), [*assumptions, sentence])
 
 
-def _optional(name: str) -> Any:
+def _quantize(transformers: Any, model: Any, request: Request, assumptions: list[str]) -> bool:
+    """Quantize as asked, or else as the config says. Returns whether it was done."""
+    settings, words = stored_quantization(model.config), "as the config says"
+    if request.quantize:
+        optional("bitsandbytes", "--quantize")
+        options: dict[str, Any] = {"load_in_8bit": True}
+        if request.quantize == "nf4":
+            options = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+            options["bnb_4bit_compute_dtype"] = model.dtype
+        settings = transformers.BitsAndBytesConfig(**options)
+        words = "with BitsAndBytesConfig({})".format(", ".join(f"{k}={v!r}" for k, v in options.items()))
+    if not settings:
+        return False
+    if not can_quantize(settings):
+        assumptions.append(
+            "The config's quantization is neither bitsandbytes' nor torchao's, so the weights are counted at "
+            "full size. --quantize nf4 or int8 comes nearer."
+        )
+        return False
     try:
-        return importlib.import_module(name)
+        quantize(model, settings)
     except ImportError as error:
-        raise UsageError(f"This target needs {name} ({error}). Run `pip install {name}`.") from None
+        raise UsageError(f"The config of {request.target.name} quantizes the model. {error}") from None
+    assumptions.append(f"The linear layers are quantized and frozen, {words}. The rest keeps its type.")
+    return True
 
 
 def _read_config(transformers: Any, request: Request) -> Any:
@@ -110,8 +131,6 @@ def _build(transformers: Any, config: Any, request: Request, assumptions: list[s
         f"{str(dtype).removeprefix('torch.')} weights"
         + ("." if request.weights_type else ", as from_pretrained loads them (--weights-type).")
     )
-    if getattr(config, "quantization_config", None):
-        assumptions.append("The config's quantization is ignored: the weights are counted at full size.")
     return model
 
 

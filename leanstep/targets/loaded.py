@@ -1,5 +1,7 @@
 """A target, loaded and ready to plan."""
 
+import importlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +11,7 @@ from torch import nn
 
 from leanstep.core.errors import UsageError
 from leanstep.core.trace import Trace
+from leanstep.runtime.optimizer_set import OptimizerSet
 from leanstep.runtime.workload import LossFn, Workload
 
 
@@ -56,23 +59,53 @@ def define_loss(source: str) -> LossFn:
     return loss_fn
 
 
+def optional(name: str, needed_by: str = "This target") -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UsageError(f"{needed_by} needs {name} ({error}). Run `pip install {name}`.") from None
+
+
 def make_optimizer(name: str | None, model: nn.Module) -> tuple[torch.optim.Optimizer, str]:
-    """One of torch's optimizers, and a sentence that says which."""
+    """The optimizer of that name, and a sentence that says which."""
     classes = {key.lower(): kind for key, kind in vars(torch.optim).items() if isinstance(kind, type)}
-    for unusable in ("optimizer", "lbfgs", "sparseadam", "muon"):
+    for unusable in ("optimizer", "lbfgs", "sparseadam"):
         classes.pop(unusable, None)
-    key = (name or "adamw").strip().lower()
-    kind, options = (torch.optim.SGD, {"momentum": 0.9}) if key == "momentum" else (classes.get(key), {})
-    if kind is None:
+    known = sorted({*classes, "adamw8bit", "momentum"})
+    if (key := re.sub(r"[\s_-]", "", (name or "adamw").lower())) not in known:
         raise UsageError(
-            f"There is no optimizer {name!r}. Choose from {', '.join(sorted([*classes, 'momentum']))}, "
+            f"There is no optimizer {name!r}. Choose from {', '.join(known)}, "
             "or build your own in a workload file (`leanstep init`)."
         )
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
         raise UsageError("The model has no parameter that requires a gradient, so there is nothing to train.")
+    if key == "adamw8bit":
+        optimizer = optional("bitsandbytes", "--optimizer adamw8bit").optim.AdamW8bit(parameters)
+        return optimizer, "The optimizer is bitsandbytes' AdamW8bit, with its defaults."
+    if key == "muon":
+        return _muon(model, parameters)
+    kind, options = (torch.optim.SGD, {"momentum": 0.9}) if key == "momentum" else (classes[key], {})
     described = kind.__name__ + (" with momentum" if options else "")
     return kind(parameters, **options), f"The optimizer is {described}, with torch's defaults."
+
+
+def _muon(model: Any, parameters: list[Any]) -> tuple[torch.optim.Optimizer, str]:
+    """As its authors use it: on the hidden matrices, with AdamW for the rest."""
+    layers = [module for module in model.modules() if any(True for _ in module.parameters(recurse=False))]
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    outer = [*(m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)), head or layers[-1]]
+    excluded = {parameter for module in outer for parameter in module.parameters()}
+    matrices = dict.fromkeys(p for p in parameters if p.dim() == 2 and p not in excluded)
+    if not matrices:
+        raise UsageError("Muon updates hidden matrices, and the model trains none. Choose another optimizer.")
+    muon, rest = torch.optim.Muon(list(matrices)), [p for p in parameters if p not in matrices]
+    if not rest:
+        return muon, "The optimizer is Muon, with torch's defaults."
+    return OptimizerSet([muon, torch.optim.AdamW(rest)]), (
+        "The optimizers are Muon for the hidden matrices and AdamW for the rest, with torch's defaults. "
+        "LeanTrainer takes them as a list."
+    )
 
 
 def parse_dtype(text: str, option: str) -> torch.dtype:

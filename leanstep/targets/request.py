@@ -40,6 +40,8 @@ class Request:
     input_type: str | None = None
     loss: str | None = None
     optimizer: str | None = None
+    max_grad_norm: float | None = None
+    quantize: str | None = None
     seq_len: int | None = None
     lora: int | None = None
     weights_type: str | None = None

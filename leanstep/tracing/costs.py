@@ -9,6 +9,7 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core.trace import Operator
 from leanstep.core.trees import flat_tensors
+from leanstep.tracing import quantized
 from leanstep.tracing.calls import UNINITIALIZED, Call, names, size_of
 from leanstep.tracing.cpu import kernels as cpu_kernels
 from leanstep.tracing.cuda import scratch as cuda_scratch
@@ -139,6 +140,8 @@ def _flops(call: Call, results: list[Tensor]) -> float:
         if is_sparse(right):
             return 2.0 * entries(right) * left.shape[0]
         return 2.0 * (entries(left) if is_sparse(left) else left.numel()) * columns
+    if name in quantized.PRODUCTS:
+        return quantized.product_flops(call, results[0])
     if name == "sparse_sampled_addmm":
         return 2.0 * entries(call["self"]) * call["mat1"].shape[-1]
     if name in ("convolution", "convolution_backward"):

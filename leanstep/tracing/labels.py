@@ -11,6 +11,7 @@ from leanstep import _torch
 from leanstep.core.trace import Allocation, Category
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.optimizer_state import members
+from leanstep.runtime.quantized import quantized_weights
 
 
 class Labels:
@@ -32,11 +33,14 @@ class Labels:
 
     def adopt_model(self, model: nn.Module) -> None:
         seen: set[int] = set()  # a tied weight belongs to its first owner
+        quantized = quantized_weights(model.modules())
         for name, module in model.named_modules():
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
                     seen.add(id(tensor))
                     self.settle(tensor, "parameters" if isinstance(tensor, nn.Parameter) else "buffers", name)
+                    for scale in quantized[tensor].scales if tensor in quantized else ():
+                        self.settle(scale, "parameters", name)
                     if tensor.is_leaf and tensor.grad is not None:
                         self.settle(tensor.grad, "gradients", name)
 

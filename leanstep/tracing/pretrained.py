@@ -1,9 +1,6 @@
 """Builds transformers' pretrained models from their configuration alone."""
 
-import importlib.machinery
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -11,8 +8,9 @@ import torch
 from leanstep import _torch
 from leanstep.core.errors import TraceError
 from leanstep.tracing.calls import names
+from leanstep.tracing.patching import once_imported
 
-_MODULE = "transformers.modeling_utils"
+_WAY_OUT = "Plan on the device itself."
 _HUB_OPTIONS = names("cache_dir force_download local_files_only proxies revision subfolder token")
 _MODEL_OPTIONS = names("attn_implementation experts_implementation")
 _LOADING_OPTIONS = names(
@@ -33,52 +31,63 @@ def _from_configuration(cls: Any, name: Any, *args: Any, config: Any = None, **o
         config, options = cls.config_class.from_pretrained(
             config or name, return_unused_kwargs=True, **hub, **options
         )
-    if quantization or getattr(config, "quantization_config", None):
-        raise TraceError("A quantized model cannot be built without its weights. Plan on the device itself.")
+    quantization = stored_quantization(config) or quantization
+    if quantization and not can_quantize(quantization):
+        raise TraceError(
+            f"Only a model quantized by bitsandbytes or torchao can be built without its weights. {_WAY_OUT}"
+        )
     dtype = dtype or older_dtype or "auto"
     if dtype == "auto":
         dtype = getattr(config, "dtype", None) or torch.get_default_dtype()
     config.name_or_path = str(name)
     dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
     options = {key: value for key, value in options.items() if key not in _LOADING_OPTIONS}
-    model = cls._from_config(config, dtype=dtype, **settings, **options).eval()
+    model = cls._from_config(config, dtype=dtype, **settings, **options)
+    if quantization:
+        quantize(model, quantization)
+    model.eval()
     return (model, {"missing_keys": [], "unexpected_keys": []}) if wants_info else model
 
 
-class _AfterImport:
-    """Patches a module once the user's code imports it. Importing transformers first takes seconds."""
-
-    def __init__(self, name: str, action: Any) -> None:
-        self._name, self._action = name, action
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        spec = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: Any) -> None:
-                execute(module)
-                self._action(module)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
+def can_quantize(quantization: Any) -> bool:
+    """Whether this method's layers are made of operators that run without data."""
+    settings = quantization if isinstance(quantization, dict) else vars(quantization)
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # older configs name none
+    return bool(is_bitsandbytes) or settings.get("quant_method") in ("bitsandbytes", "torchao")
 
 
-@contextmanager
-def weights_not_loaded() -> Iterator[None]:
-    with ExitStack() as stack:
+def stored_quantization(config: Any) -> Any:
+    parts = (config, config.get_text_config(decoder=True))
+    return next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)
 
-        def patch(module: Any) -> None:
-            stack.enter_context(
-                _torch.patched(module.PreTrainedModel, "from_pretrained", classmethod(_from_configuration))
-            )
 
-        if _MODULE in sys.modules:
-            patch(sys.modules[_MODULE])
-        else:
-            finder = _AfterImport(_MODULE, patch)
-            sys.meta_path.insert(0, finder)
-            stack.callback(sys.meta_path.remove, finder)
-        yield
+def quantize(model: Any, quantization: Any) -> None:
+    """Quantize a model in place with transformers' own quantizer, as `from_pretrained` does on loading."""
+    from transformers.quantizers import AutoHfQuantizer
+
+    quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=False)
+    quantizer.validate_environment(device_map=None)
+    originals = dict(model.named_parameters(remove_duplicate=False))
+    quantizer.preprocess_model(model, device_map=None)
+    converter = quantizer.get_quantize_ops()
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name not in originals:
+            raise TraceError(f"Quantizing gives {type(model).__name__} other layers. {_WAY_OUT}")
+        made = {name: originals[name]} if parameter.is_meta else {}
+        if quantizer.param_needs_quantization(model, name):
+            values = {name: [originals[name].detach()]}
+            made = converter.convert(values, model=model, full_layer_name=name, missing_keys=set())
+        for path, value in made.items():
+            owner, _, key = path.rpartition(".")
+            weight = value if isinstance(value, torch.nn.Parameter) else torch.nn.Parameter(value)
+            setattr(model.get_submodule(owner), key, weight)
+    model.hf_quantizer = quantizer
+    quantizer.postprocess_model(model)
+
+
+def weights_not_loaded() -> AbstractContextManager[None]:
+    def patch(module: Any, stack: ExitStack) -> None:
+        stand_in = classmethod(_from_configuration)
+        stack.enter_context(_torch.patched(module.PreTrainedModel, "from_pretrained", stand_in))
+
+    return once_imported("transformers.modeling_utils", patch)

@@ -11,6 +11,7 @@ from leanstep import _torch
 from leanstep.core.errors import TraceError
 from leanstep.core.trees import map_tensors
 from leanstep.runtime.optimizer_state import keep_tables, state_holders
+from leanstep.runtime.quantized import quantized_weights
 from leanstep.runtime.trials import rewound
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import CPU, fake_like, view_on
@@ -26,6 +27,8 @@ class Proxies:
 
     def proxy(self, tensor: Tensor, *, keep_values: bool = True) -> Tensor:
         """Tensors that share a storage get twins that do."""
+        if _torch.is_wrapper(tensor):
+            return _torch.map_parts(tensor, lambda part: self.proxy(part, keep_values=keep_values))
         if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
             kind = "meta" if tensor.is_meta else type(tensor).__name__
             raise TraceError(f"A {kind} tensor cannot be traced without data. Plan on the device itself.")
@@ -60,13 +63,20 @@ class Proxies:
 
     def swap(self, tensor: Tensor, *, keep_values: bool) -> None:
         """Point the tensor itself at a twin, so that every reference to it follows."""
-        if id(tensor) not in self._swapped and tensor.is_leaf and tensor.layout is torch.strided:
-            proxy = self.proxy(tensor, keep_values=keep_values)
-            self._swapped.add(id(tensor))
-            self._remember(tensor)
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.grad = None
+        if id(tensor) in self._swapped or not tensor.is_leaf or tensor.layout is not torch.strided:
+            return
+        proxy = None if _torch.is_wrapper(tensor) else self.proxy(tensor, keep_values=keep_values)
+        self._swapped.add(id(tensor))
+        self._remember(tensor)
+        with torch.inference_mode(tensor.is_inference()):
+            tensor.grad = None
+            if proxy is not None:
                 tensor.data = view_on(proxy.untyped_storage(), proxy)
+                return
+        self._undo.callback(_torch.set_wrapper_device, tensor, tensor.device)
+        _torch.set_wrapper_device(tensor, CPU)
+        for part in _torch.dense_parts(tensor):
+            self.swap(part, keep_values=keep_values)
 
     def guard(self, tensor: Tensor) -> None:
         """The step may be about to give one of the user's other tensors a gradient, or other data."""
@@ -82,7 +92,8 @@ class Proxies:
     def _remember(self, tensor: Tensor) -> None:
         if id(tensor) not in self._remembered:
             self._remembered.add(id(tensor))
-            data = tensor.data if tensor.layout in (torch.strided, torch.sparse_coo) else None
+            has_data = tensor.layout in (torch.strided, torch.sparse_coo) and not _torch.is_wrapper(tensor)
+            data = tensor.data if has_data else None
             self._undo.callback(_put_back, tensor, data, tensor.grad, tensor.requires_grad)
 
     def swap_workload(self, workload: Workload) -> None:
@@ -94,6 +105,9 @@ class Proxies:
         self._undo.enter_context(_torch.versions_kept([*parameters, *buffers]))
         for parameter in parameters:
             self.swap(parameter, keep_values=False)
+        for quantized in quantized_weights(workload.model.modules()).values():
+            for tensor in quantized.tensors():
+                self.swap(tensor, keep_values=False)
         for buffer in buffers:
             self.swap(buffer, keep_values=True)
         self._undo.callback(keep_tables(workload.optimizer))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from leanstep.tracing import quantized
 from leanstep.tracing.calls import Call, dense_meta, mapped, masked, meta_tensor, names
 from leanstep.tracing.cpu import kernels as cpu_kernels
 from leanstep.tracing.cuda import shapes as cuda_shapes
@@ -125,6 +126,7 @@ _RULES: dict[str, Callable[[Call], Any]] = {
     "convolution_backward": _convolution_backward,
     "_ctc_loss_backward": _like("log_probs"),
     "_grouped_mm": _grouped_product,
+    **quantized.SHAPES,
 }
 
 

@@ -15,7 +15,7 @@ from leanstep.core.errors import LeanstepError, TraceError, TraceTooLongError
 from leanstep.core.hardware import Hardware
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.workload import Workload
-from leanstep.tracing import fakes, higher_order
+from leanstep.tracing import fakes, higher_order, quantized
 from leanstep.tracing.attribution import Attribution
 from leanstep.tracing.calls import Call, Signature, has_own_dispatch, signature_of
 from leanstep.tracing.compiled_update import updates_fused
@@ -192,6 +192,7 @@ def _fake_mode(target: Target, executor: Executor, simulation: Simulation | None
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if target.is_cuda:
             stack.enter_context(cuda_redirected(simulation))
+            stack.enter_context(quantized.cuda_branches())
         elif simulation is not None:
             stack.enter_context(PythonCalls(simulation))
         stack.enter_context(_FakeMode(executor, simulation))

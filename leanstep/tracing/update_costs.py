@@ -32,7 +32,7 @@ def update_costs(
     parameters: list[Tensor], update: UpdateSettings, placement: Placement, traits: OptimizerTraits
 ) -> UpdateCosts:
     costs, copies, slice_bytes = {}, traits.state_copies, update.slice_bytes
-    most_staged = moved = largest = 0.0
+    most_staged = moved = largest = whole = 0.0
     for parameter in parameters:
         size, staged, state = size_of(parameter), 0.0, 0.0
         if parameter in placement.weights_on_host:
@@ -41,7 +41,10 @@ def update_costs(
         elif parameter in placement.state_on_host:
             staged = state = copies - placement.state_kept.get(parameter, 0)
         link = size * max(staged, state + (parameter in placement.weights_on_host))
-        if link or (not update.fused and size > slice_bytes):
+        if traits.separable:
+            calls = float(bool(link)) or size / slice_bytes
+            operators, whole = _SLICE_OPERATORS + _STAGED_OPERATORS * staged, max(whole, size * staged)
+        elif link or (not update.fused and size > slice_bytes):
             calls = float(-(-size // slice_bytes))
             operators = calls * (_SLICE_OPERATORS + _STAGED_OPERATORS * staged)
             most_staged, moved = max(most_staged, staged), moved + size
@@ -51,6 +54,8 @@ def update_costs(
         operators += 0 if update.fused else _UNFUSED_OPERATORS * calls
         costs[parameter] = Cost(calls * CALL_SECONDS, operators, size * (3 + 2 * copies), link, size * state)
         largest = max(largest, size)
+    if traits.separable:  # one parameter's state comes over while the last one's goes back
+        return UpdateCosts(costs, 2 * whole + traits.single_temporaries * largest, slice_bytes)
     temporaries = 0 if update.fused else (traits.shared_temporaries or traits.single_temporaries)
     buffers = STREAMS * most_staged * slice_bytes + temporaries * min(
         2 * slice_bytes, max(largest, slice_bytes)

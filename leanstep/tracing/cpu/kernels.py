@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from leanstep import _torch
+from leanstep.tracing import quantized
 from leanstep.tracing.calls import Call, dense_meta, masked, names, size_of
 from leanstep.tracing.cpu import onednn
 from leanstep.tracing.scratch import (
@@ -148,6 +149,7 @@ SHAPES: dict[str, Callable[[Call], Any]] = {
 }
 _RULES: dict[str, Rule] = {
     **COMMON_RULES,
+    **quantized.SCRATCH,
     **dict.fromkeys(names("sum mean prod"), _reduction),
     **dict.fromkeys(names("cumsum cumprod"), _scan),
     **dict.fromkeys(names("gather scatter scatter_ scatter_add scatter_add_ scatter_reduce"), _in_fp32),

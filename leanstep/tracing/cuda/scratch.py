@@ -6,6 +6,7 @@ import re
 import torch
 from torch import Tensor
 
+from leanstep.tracing import quantized
 from leanstep.tracing.calls import Call, names, size_of
 from leanstep.tracing.cuda import attention_scratch, convolutions, recurrence
 from leanstep.tracing.cuda.reductions import staging_bytes
@@ -26,8 +27,10 @@ from leanstep.units import KIB, MIB
 
 _USES_CUBLAS = names(
     "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm mv addmv dot _addmm_activation _grouped_mm _trilinear",
+    quantized.FOUR_BIT_PRODUCT,
 )
 ESTIMATES = {
+    **quantized.ESTIMATES,
     "convolution": "cuDNN's workspaces for convolutions are estimated from measurements on an H100",
     "_cudnn_rnn": "cuDNN's memory for recurrent layers is estimated from measurements on an H100",
 }
@@ -194,6 +197,7 @@ def _sparse_scratch(call: Call, results: list[Tensor]) -> list[Scratch]:
 
 _RULES: dict[str, Rule] = {
     **COMMON_RULES,
+    **quantized.SCRATCH,
     **attention_scratch.RULES,
     **dict.fromkeys(
         names(

@@ -99,7 +99,10 @@ def test_any_elementwise_optimizer_updates_in_slices(kind):
 
 
 def test_an_optimizer_that_is_not_elementwise_is_left_whole():
-    report = lean(CASE, steps=1, optimizer=lambda m: torch.optim.Adafactor(m.parameters())).trainer.report()
+    class Factored(torch.optim.Adafactor):
+        """Only torch's own class is known to treat each parameter on its own."""
+
+    report = lean(CASE, steps=1, optimizer=lambda m: Factored(m.parameters())).trainer.report()
     for name in ("lean_update", "update_in_backward"):
         assert row(report, name).status == "rejected"
 

@@ -1,0 +1,62 @@
+"""bitsandbytes' and torchao's own CUDA kernels, under the strategies that move or repeat them."""
+
+import gc
+
+import pytest
+import torch
+
+from tests import models
+from tests.plain import adamw, lean, plain
+from tests.quantized import KINDS, OPTIMIZERS, adapted, trained_weights
+
+pytestmark = pytest.mark.gpu
+SIZES = {"vocabulary": 2048, "width": 1024, "depth": 4, "rows": 4, "length": 512}
+MIB = 2**20
+
+
+def predicted_and_measured_rise(run, case):
+    """Of one more step, above what is held between steps."""
+    batch = case()[1](2)
+    gc.collect()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    run.trainer.step(batch)
+    predicted = run.trainer._controller.record.prediction()
+    return predicted.peak_allocated_bytes - predicted.at_rest_bytes[
+        -1
+    ], torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.parametrize("strategy", ["activation_checkpointing", "activation_offload", "weight_streaming"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_quantized_weights_train_alike_at_the_predicted_peak(kind, strategy):
+    case = adapted(kind, "cuda", **SIZES)
+    reference = plain(case, optimizer=adamw, device="cuda")
+    run = lean(case, steps=2, optimizer=adamw, device="cuda", plan={strategy: {}})
+    predicted, measured = predicted_and_measured_rise(run, case)
+    run.trainer.close()
+    assert torch.allclose(trained_weights(run), trained_weights(reference), atol=3e-4)
+    assert predicted == pytest.approx(measured, rel=0.03, abs=2 * MIB)
+    batch = {key: value.cuda() for key, value in case()[1](0).items()}
+    losses = [float(models.next_token(each.model, batch)) for each in (run, reference)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "torchao int8"])
+def test_weights_that_were_quantized_on_the_cpu_are_moved_with_their_scales(kind):
+    case = adapted(kind, width=128, depth=2)
+    run = lean(case, optimizer=adamw, device="cuda")
+    assert run.losses == pytest.approx(plain(case, optimizer=adamw, device="cuda").losses, rel=1e-4)
+
+
+@pytest.mark.parametrize("placement", ["optimizer_offload", "weight_streaming"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_whole_parameters_are_updated_from_the_host(name, placement):
+    case, optimizer = models.language(**SIZES | {"depth": 2, "rows": 1, "length": 128}), OPTIMIZERS[name]
+    reference = plain(case, optimizer=optimizer, device="cuda")
+    run = lean(
+        case, steps=2, optimizer=optimizer, device="cuda", plan={placement: {}, "update_in_backward": {}}
+    )
+    predicted, measured = predicted_and_measured_rise(run, case)
+    assert reference.error(run) < 0.01
+    assert predicted == pytest.approx(measured, rel=0.05, abs=2 * MIB)
