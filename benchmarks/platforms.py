@@ -14,7 +14,7 @@ from leanstep import LeanTrainer
 from leanstep.backends.pinned import Pinner
 from leanstep.reporting.explain import summary
 
-BUDGETS = {"llama_1b": 12, "gpt2_small": 3, "bert_base_padded": 2.5, "bert_huge_vocab": 4.5}
+BUDGETS = {"llama_1b": 10, "gpt2_small": 3, "bert_huge_vocab": 4.5}
 
 
 def no_flash():

@@ -147,6 +147,7 @@ class Hooks:
         self.progress.updater = self.make_updater(
             self.optimizer, self.backend, self.update, self.placement, self.traits
         )
+        self.progress.updater.eager = self.eager
         return self.progress.updater
 
     @contextmanager

@@ -15,6 +15,7 @@ from leanstep.backends.backend import Backend, Event, InFlight, shaped_like, siz
 from leanstep.core import tracer
 from leanstep.core.errors import UpdateInterruptedError
 from leanstep.core.faults import is_out_of_memory
+from leanstep.runtime.eager import Eager
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import has_step_hooks
 from leanstep.runtime.optimizer_traits import Group, OptimizerTraits, Partial, State, lines_up, per_element
@@ -69,6 +70,7 @@ class Updater:
     ) -> None:
         self.placement = placement
         self.optimizer, self.backend, self.settings, self.traits = optimizer, backend, settings, traits
+        self.eager = Eager()  # an optimizer that compiles its update does so during backward too
         self.started = False  # some weight has changed
         self.in_flight = InFlight(backend)
         self._slice_bytes = settings.slice_bytes
@@ -97,7 +99,7 @@ class Updater:
 
     def _step_part(self, like: Tensor, states: dict[Tensor, State], fused: bool) -> None:
         group = self._groups[like]
-        self._partials[id(group)].step(group, states, fused=fused)
+        self.eager.exempt(self._partials[id(group)].step)(group, states, fused=fused)
         if fused:
             increment_version(list(states))  # as any other update does, which a cache may go by
 

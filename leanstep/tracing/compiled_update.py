@@ -4,6 +4,8 @@ A simulation runs that code eagerly, so it sees temporaries that the fused kerne
 """
 
 import functools
+import inspect
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -13,6 +15,7 @@ import torch
 from leanstep import _torch
 from leanstep.core.trace import Allocation, Event, Note, Operator, Release
 from leanstep.core.trees import flat_tensors
+from leanstep.runtime.optimizer_traits import Partial
 from leanstep.tracing.calls import size_of
 from leanstep.tracing.patching import intercepted
 
@@ -21,12 +24,21 @@ def updates_fused(events: Callable[[], list[Event]]) -> AbstractContextManager[N
     """Inside, a function that is compiled during an update counts as one kernel, with no temporaries."""
 
     def compile(real: Callable[..., Any], function: Any = None, *args: Any, **kwargs: Any) -> Any:
-        phases = (e.value for e in reversed(events()) if type(e) is Note and e.kind == "phase")
-        if function is None or kwargs.get("disable") or next(phases, None) != "optimizer":
+        if function is None or kwargs.get("disable") or not _is_updating(events()):
             return real(function, *args, **kwargs)
         return functools.partial(_run_fused, events, function)
 
     return intercepted([(torch, "compile", compile)])
+
+
+def _is_updating(events: list[Event]) -> bool:
+    """In the update's own phase, or in a part of it that runs during backward."""
+    if any(
+        frame.f_code is Partial.step.__code__ for frame, _ in traceback.walk_stack(inspect.currentframe())
+    ):
+        return True
+    phases = (e.value for e in reversed(events) if type(e) is Note and e.kind == "phase")
+    return next(phases, None) == "optimizer"
 
 
 def _run_fused(events: Callable[[], list[Event]], function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from leanstep import _torch
 from leanstep.core.errors import TraceError
 from leanstep.core.trees import map_tensors
 from leanstep.runtime.optimizer_state import keep_tables, state_holders
-from leanstep.runtime.quantized import quantized_weights
+from leanstep.runtime.quantized import quantized_weights, rejoin
 from leanstep.runtime.trials import rewound
 from leanstep.runtime.workload import Workload
 from leanstep.tracing.fakes import CPU, fake_like, view_on
@@ -108,6 +108,7 @@ class Proxies:
         for quantized in quantized_weights(workload.model.modules()).values():
             for tensor in quantized.tensors():
                 self.swap(tensor, keep_values=False)
+        rejoin(workload.model)  # as training does: moving a model leaves the aliases behind
         for buffer in buffers:
             self.swap(buffer, keep_values=True)
         self._undo.callback(keep_tables(workload.optimizer))

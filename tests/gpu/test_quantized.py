@@ -38,7 +38,7 @@ def test_quantized_weights_train_alike_at_the_predicted_peak(kind, strategy):
     assert torch.allclose(trained_weights(run), trained_weights(reference), atol=3e-4)
     assert predicted == pytest.approx(measured, rel=0.03, abs=2 * MIB)
     batch = {key: value.cuda() for key, value in case()[1](0).items()}
-    losses = [float(models.next_token(each.model, batch)) for each in (run, reference)]
+    losses = [models.next_token(each.model, batch).item() for each in (run, reference)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
@@ -58,5 +58,33 @@ def test_whole_parameters_are_updated_from_the_host(name, placement):
         case, steps=2, optimizer=optimizer, device="cuda", plan={placement: {}, "update_in_backward": {}}
     )
     predicted, measured = predicted_and_measured_rise(run, case)
-    assert reference.error(run) < 0.01
+    # Muon works in bfloat16, which magnifies the rounding by which two plain runs differ.
+    assert reference.error(run) < 0.01 + 2 * reference.error(plain(case, optimizer=optimizer, device="cuda"))
     assert predicted == pytest.approx(measured, rel=0.05, abs=2 * MIB)
+
+
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_qlora_from_transformers_and_peft_trains_in_half_its_peak(tmp_path, bits):
+    transformers, peft, _ = map(pytest.importorskip, ("transformers", "peft", "bitsandbytes"))
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 5, "vocab_size": 8192}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=8, use_cache=False)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path)
+    settings = transformers.BitsAndBytesConfig(
+        **{bits: True}, bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=torch.bfloat16
+    )
+    tokens = torch.randint(8192, (4, 1024))
+
+    def case():
+        load = transformers.LlamaForCausalLM.from_pretrained
+        model = load(tmp_path, quantization_config=settings, device_map="cuda")
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).train()
+        return model, lambda _: {"input_ids": tokens, "labels": tokens}, lambda m, batch: m(**batch).loss
+
+    reference = plain(case, optimizer=adamw, device="cuda", measure=True)
+    losses, budget = reference.losses, reference.peak // 2
+    del reference
+    gc.collect()
+    run = lean(case, steps=2, optimizer=adamw, device="cuda", budget=budget)
+    predicted, measured = predicted_and_measured_rise(run, case)
+    assert run.losses == pytest.approx(losses[:2], rel=2e-3) and run.losses[1] < run.losses[0]
+    assert predicted == pytest.approx(measured, rel=0.03)

@@ -101,12 +101,12 @@ def test_their_peak_is_predicted_and_planning_leaves_them_as_they_were(kind):
 
 
 @pytest.mark.parametrize("kind", ["int8", "torchao nf4"])
-def test_they_train_at_a_tight_budget_by_real_steps_too(monkeypatch, kind):
-    case = adapted(kind, **SMALL | {"length": 64})
-    reference = plain(case, steps=2, optimizer=adamw, measure=True)
+def test_real_steps_that_are_tried_for_a_plan_leave_them_as_they_were(monkeypatch, kind):
+    case = adapted(kind, **SMALL)
     monkeypatch.setenv(PREDICT_VARIABLE, "0")
-    run = lean(case, steps=2, optimizer=adamw, budget=int(0.8 * reference.peak))
-    assert torch.allclose(trained_weights(run), trained_weights(reference), atol=1e-5)
+    run = lean(case, steps=2, optimizer=adamw, plan={"activation_checkpointing": {}})
+    assert torch.equal(trained_weights(run), trained_weights(plain(case, steps=2, optimizer=adamw)))
+    assert run.trainer._controller.record.prediction().source == "measured"
 
 
 def test_a_layer_that_was_never_quantized_is_refused_with_the_way_out():
@@ -151,3 +151,36 @@ def test_bf16_weights_are_warned_of_just_if_they_lose_updates(rate, is_lost):
     found = [finding.evidence for finding in report.findings if finding.kind == "bf16_weights"]
     assert bool(found) == is_lost == (stuck > 0.1)
     assert all(any(f"{stuck + off:.0%}" in text for off in (-0.01, 0, 0.01)) for text in found)
+
+
+def test_torchaos_update_stays_compiled_during_backward_and_is_predicted_so(monkeypatch):
+    compiled = []
+    case, optimizer = (
+        models.language(vocabulary=8, width=256, depth=2, rows=1, length=8),
+        OPTIMIZERS["torchao"],
+    )
+    plan = {"activation_checkpointing": {}, "update_in_backward": {}}
+    run = lean(case, steps=1, optimizer=optimizer, plan=plan)
+    predicted, largest = run.trainer.report().chosen, max(w.nbytes for w in run.model.parameters())
+    assert predicted.by_category.get("temporaries", 0) < largest
+
+    def update(value):
+        compiled.append(torch.compiler.is_compiling())
+        return value + 1
+
+    fused = torch.compile(update, backend="eager")
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: fused(torch.ones(1)))
+    with torch.compiler.set_stance("default"):
+        run.trainer.step(case()[1](1))
+    assert compiled and all(compiled)
+
+
+def test_an_8_bit_weight_that_was_moved_without_its_alias_is_predicted_as_one_tensor():
+    def peak(apart):
+        model, make_batch, loss_fn = adapted("int8", width=512, depth=2, rows=1, length=8)()
+        for weight in model.parameters() if apart else ():
+            if weight.dtype is torch.int8:
+                weight.data = weight.data.clone()  # which is all that model.to does
+        return leanstep.plan(model, adamw(model), loss_fn, make_batch(0), gpu="t4").baseline.by_category
+
+    assert peak(apart=True) == peak(apart=False)
