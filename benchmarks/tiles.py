@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from forked import ProcessGroup, run_forked  # isort: skip  # before torch
+from forked import Job, run_forked  # isort: skip  # before torch
 
 import torch
 import torch.nn.functional as F
@@ -205,7 +205,7 @@ def main():
         for is_peer in (True, False):
             label = {"case": name, "run": "peer" if is_peer else "leanstep"}
             shared = (CASES[name], is_peer, peak, ready, alone)
-            jobs.append(ProcessGroup(label, measure, shared, seconds=arguments.seconds))
+            jobs.append(Job(label, measure, shared, seconds=arguments.seconds))
     for row in run_forked(jobs, processes=len(jobs)):
         print(json.dumps(row), flush=True)
 

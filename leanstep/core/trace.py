@@ -59,6 +59,7 @@ class Note:
     phase       the Phase that begins
     repeat      how many times the operators from here on count; 1 ends a repeat
     loop        how many times the operators up to the next "end loop" count; loops nest
+    tiles       a region's loop over tiles begins; "tile redone" and "end tiles" mark its middle and end
     sync        None: the host waits for the current stream
     fused       None: the step's blocks are compiled
     slower host by what factor the host's cost per operator changes from here on

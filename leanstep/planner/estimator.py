@@ -86,6 +86,10 @@ class Estimator:
                 raise rejected(self._obstacles[key])
         estimated = [strategy for strategy in strategies if strategy.is_estimated()]
         recorded = Plan({s.name: plan.strategies[s.name] for s in strategies if not s.is_estimated()})
+        for strategy in list(estimated):
+            if (stand_in := strategy.recorded_as(self._analysis)) is not None:
+                recorded = recorded.using(strategy.name, stand_in.settings())
+                estimated.insert(0, estimated.pop(estimated.index(strategy)))  # the others build on it
         return _Parts(recorded, estimated, math.prod(s.share_of_batch(self._analysis) for s in estimated))
 
     def _nearest(self, plan: Plan, share: float) -> tuple[float, Lifetimes | Outcome]:

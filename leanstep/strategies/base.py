@@ -102,6 +102,10 @@ class Strategy:
         """Whether `estimate` can stand in for `apply` in the search. If not, each setting is traced."""
         return type(self).estimate is not Strategy.estimate
 
+    def recorded_as(self, analysis: Analysis) -> Self | None:
+        """For one that changes which operators run: the setting whose recording `estimate` starts from."""
+        return None
+
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
         """Change a recorded step's lifetimes and times as `apply` would."""
 

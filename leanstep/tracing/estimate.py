@@ -31,6 +31,7 @@ class Estimate:
     ) -> None:
         """`scale` is one pass's rows over the recording's, and `inputs_scale` the whole batch's."""
         self.recorded, self.hardware, self._traits = recorded, recorded.hardware, traits
+        self.scale = scale
         self.sizes = recorded.sizes * np.where(
             recorded.per_row, scale, np.where(recorded.is_input, inputs_scale, 1)
         )
@@ -52,6 +53,10 @@ class Estimate:
     def hold(self, size: float, start: int = 0, end: int | None = None) -> None:
         """Add memory between two positions, or take some away if `size` is negative."""
         self._held.append((size, start, self.recorded.end if end is None else end))
+
+    def keep(self, tensor: int, size: float, end: int) -> None:
+        """Let one tensor stand for all that is saved where it is made."""
+        self.sizes[tensor], self._freed[tensor] = size, end
 
     def waiting(self, span: Span) -> Array:
         """The tensors that the call makes or takes, and that stay on the device until its backward pass."""
@@ -95,6 +100,13 @@ class Estimate:
         position = min(position, self.recorded.end - 2)
         self._host[position + overlapped] += host
         self._work[position] += work
+
+    def stretch(
+        self, start: int, end: int, *, host: float, work: float = 1.0, more_work: float = 0.0
+    ) -> None:
+        """Multiply the times between two positions. `more_work` is spread over them, and may be negative."""
+        self._host[start:end] *= host
+        self._work[start:end] *= work * max(0.5, 1 + more_work / (self._work[start:end].sum() or 1))
 
     def sync(self, position: int) -> None:
         self._syncs[position] = True

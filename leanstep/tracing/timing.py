@@ -124,7 +124,7 @@ class _Clocks:
         self._signals: dict[Any, float] = {}
         self._stream: str | None = None
         self._repeat = (1, 0.0)
-        self._loops: list[tuple[int, float]] = []
+        self._loops: list[tuple[int, dict[Any, float]]] = []
         self._fused = False
         self._host_factor = 1.0
 
@@ -184,9 +184,18 @@ class _Clocks:
                 self._skip(*self._repeat)
                 self._repeat = (note.value, self.now())
             case "loop":
-                self._loops.append((note.value, self.now()))
+                self._loops.append((note.value, free.copy()))
             case "end loop":
-                self._skip(*self._loops.pop())
+                self._end_loop(*self._loops.pop())
+
+    def _end_loop(self, times: int, before: dict[Any, float]) -> None:
+        """Only the clocks that the loop uses set its pace. Queued work can hide one round, but not all."""
+        free = self._free
+        used = [clock for clock in free if free[clock] != before[clock] or clock == _HOST]
+        period = max(map(free.__getitem__, used), default=0) - max(map(before.__getitem__, used), default=0)
+        period = max(period, free[_HOST] - before[_HOST])
+        for clock in used:
+            free[clock] += (times - 1) * period
 
     def _skip(self, times: int, start: float) -> None:
         skipped = (times - 1) * (self.now() - start)

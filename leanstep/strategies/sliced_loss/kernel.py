@@ -62,16 +62,19 @@ class Slices:
         return self.hardware.has_wide_products(bf16=self.dtype is torch.bfloat16)
 
     def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Slices"]]:
-        """Each run of classes, with its settings. Only full tiles are worth a compilation."""
+        """Each run of classes, with its settings."""
         width = max(_ALIGNMENT, self.elements // max(rows, features) // _ALIGNMENT * _ALIGNMENT)
         fuses = self.fuse is not None and not tracer.simulated()
         # Compiled kernels need no float32 copy of a tile, and fewer tiles spare the host.
         full = 2 * width if fuses and self.dtype != self.wide else width
         rest = classes - classes % full
         edges = sorted({*range(0, rest, full), *range(rest, classes, width), classes - classes % 8, classes})
-        eager = replace(self, fuse=None)
         for start, stop in tracer.alike(list(pairwise(edges))):
-            yield slice(start, stop), self if fuses and stop - start == full else eager
+            yield slice(start, stop), self.for_tile(is_full=stop - start == full)
+
+    def for_tile(self, *, is_full: bool) -> "Slices":
+        """Only full tiles are worth a compilation."""
+        return self if is_full and not tracer.simulated() else replace(self, fuse=None)
 
     def kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return self.fuse(function) if self.fuse else function

@@ -1,13 +1,14 @@
 """What can be had from a head without its logits: losses, log-probabilities, normalisers and best classes."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from leanstep.runtime.normalisers import label_count
+from leanstep.strategies.sliced_loss.frozen import FrozenRowLosses, rows_per_tile
 from leanstep.strategies.sliced_loss.kernel import Curve, Lookup, RowLosses, Slices, best_classes
 
 # The arguments after the logits.
@@ -20,8 +21,7 @@ PER_ROW = {
 _WORTH_SKIPPING = 0.9  # below this share of labelled rows, gathering them pays
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     slices: Slices
@@ -56,6 +56,10 @@ class Logits:
         self, rows: Tensor, labels: Tensor, hit: Tensor | None, spread: Tensor | None = None
     ) -> Tensor:
         head = self.head
+        if hit is not None and spread is None and (size := rows_per_tile(rows, *head)):
+            return hit * FrozenRowLosses.apply(
+                rows, head.weight, head.bias, labels, head.slices, self.curve, size
+            )
         return RowLosses.apply(rows, head.weight, head.bias, labels, hit, spread, head.slices, self.curve)
 
 

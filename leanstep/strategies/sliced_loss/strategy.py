@@ -72,7 +72,8 @@ class SlicedLoss(Strategy):
         if pattern.obstacle:
             raise Declined(f"The logits are needed whole: {pattern.obstacle}.", "rejected")
         tile = _default_tile(pattern)
-        return [[cls(tile), cls(tile // 8)]]
+        usual = min(tile, _LARGEST_TILE)
+        return [[cls(size) for size in dict.fromkeys((tile, usual, usual // 8))]]
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         pattern = analysis.fact(_find)
@@ -89,7 +90,9 @@ class SlicedLoss(Strategy):
 
 
 def _default_tile(pattern: _Pattern) -> int:
-    return min(_LARGEST_TILE, max(_SMALLEST_TILE, pattern.logits // 6))
+    # A frozen head's tiles hold whole rows, and want enough of them.
+    largest = _LARGEST_TILE * (1 if any(weight.requires_grad for weight in pattern.weights) else 4)
+    return min(largest, max(_SMALLEST_TILE, pattern.logits // 6))
 
 
 def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor | None] | None:

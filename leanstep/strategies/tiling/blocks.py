@@ -19,29 +19,40 @@ from leanstep.strategies.recomputation.blocks import is_recomputed
 from leanstep.strategies.tiling.deferred import deferred_in
 from leanstep.strategies.tiling.scope import Scope, Tiler, settled
 
+_WIDENING = 4  # a block whose output is this many times its input ends in something like a head
 
-def wrap_blocks(hooks: Hooks, tiler: Tiler, compiled: Collection[Block], *, across: bool) -> None:
-    """With `across`, a block whose input is put off joins the region, in place of its other wrappers."""
+
+def wrap_blocks(
+    hooks: Hooks, tiler: Tiler, blocks: Collection[Block], compiled: Collection[Block], *, across: bool
+) -> None:
+    """A region ends with each of the model's `blocks`, unless it goes `across` them.
+
+    Where it goes on, a block whose input is put off joins it, in place of the block's other wrappers.
+    """
     units = hooks.reducer.units if isinstance(hooks.reducer, ShardedRanks) else ()
     sharded = {Block(unit.name, unit.module) for unit in units if unit.module is not None}
-    for block in {*hooks.wrappers, *sharded}:
+    for block in {*hooks.wrappers, *sharded, *(() if across else blocks)}:
         wrappers = hooks.wrappers.setdefault(block, [])
         weights = (p for module in block.modules() for p in module.parameters(recurse=False))
         moves = block in sharded or not hooks.placement.weights_on_host.isdisjoint(weights)
         is_closed = moves or block in compiled or is_recomputed(hooks, block)
-        edges = _Edges(tiler, is_closed=is_closed, can_join=across and not moves)
+        can_join = across or not (block in blocks or block in compiled)
+        edges = _Edges(tiler, is_closed=is_closed, can_join=can_join and not moves, is_part=not across)
         if block in compiled:
             wrappers[:1] = [edges.remember, wrappers[0], lambda forward: partial(_without_scope, forward)]
         else:
             wrappers[:0] = [edges.remember, edges.inner]
         wrappers.append(edges.outer)
+        if block in blocks and not (across or is_closed):
+            wrappers.append(lambda forward: partial(_ending_regions, forward))
 
 
 class _Edges:
     """The innermost and the outermost wrapper of one block."""
 
-    def __init__(self, tiler: Tiler, *, is_closed: bool, can_join: bool) -> None:
+    def __init__(self, tiler: Tiler, *, is_closed: bool, can_join: bool, is_part: bool) -> None:
         self._tiler, self._is_closed, self._can_join = tiler, is_closed, can_join
+        self._is_part = is_part
         self._bare: Forward
 
     def remember(self, forward: Forward) -> Forward:
@@ -61,7 +72,7 @@ class _Edges:
 
     def outer(self, forward: Forward) -> Forward:
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self._can_join and _continues_region(trees.tensors_in((args, kwargs))):
+            if self._can_join and self._continues_region(trees.tensors_in((args, kwargs))):
                 return self._bare(*args, **kwargs)
             if self._is_closed:
                 args, kwargs = settled((args, kwargs))
@@ -69,10 +80,20 @@ class _Edges:
 
         return run
 
+    def _continues_region(self, inputs: list[Tensor]) -> bool:
+        """Whether one is put off, or all come from the batch, so that the region may begin here."""
+        is_first = not (self._is_part or any(tensor.requires_grad for tensor in inputs))
+        return is_first or any(tensor.value() is None for tensor in deferred_in(inputs))
 
-def _continues_region(inputs: list[Tensor]) -> bool:
-    """Whether one is put off, or all come from the batch, so that the region may begin here."""
-    return any(t.value() is None for t in deferred_in(inputs)) or not any(t.requires_grad for t in inputs)
+
+def _ending_regions(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    """As if the block were recomputed, so that regions are alike whichever blocks are."""
+    result = forward(*args, **kwargs)
+    largest_in, largest_out = (
+        max((t.numel() for t in trees.tensors_in(side) if t.is_floating_point()), default=0)
+        for side in ((args, kwargs), result)
+    )
+    return settled(result) if largest_out < _WIDENING * largest_in else result
 
 
 def _without_scope(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from leanstep.core.frames import Line
 from leanstep.strategies.tiling import rules
 from leanstep.strategies.tiling.operations import Layout, Operation
 from leanstep.strategies.tiling.partition import Drawn, Entry, Sizes, Stage, partition
-from leanstep.strategies.tiling.regions import Region, seeded, with_gradients
+from leanstep.strategies.tiling.regions import Program, seeded, with_gradients
 
 NAME = "tiling"
 _numbers = count()
@@ -178,17 +178,24 @@ class Graph:
                 seeds[number], draw.drawn = draw.seed, Drawn(axis, stage.rows_per_tile)
         if self._on_region is not None:
             self._on_region(stage, nodes)
-        region = Region(stage, entries, seeds, nodes[stage.outputs[0][0]].device)
-        inputs = [nodes[number].current() for number, _ in region.ports]
-        results = region.run(inputs)
-        if any(result.requires_grad for result in results):
-            self._saved.update(tensor.untyped_storage() for tensor in inputs)
-        for output, result in zip(region.outputs, results, strict=True):
+        program = _program(stage, entries)
+        inputs = [nodes[number].current() for number, _ in program.ports]
+        results = program.loop(seeds, nodes[stage.outputs[0][0]].device).run(inputs)
+        for output, result in zip(program.outputs, results, strict=True):
+            assert result is not None
             node, base = nodes[output.result[0]], output.slicing.base
+            if result.requires_grad:
+                self._saved.update(tensor.untyped_storage() for tensor in inputs)
             if base is not None:
                 start = node.inputs[base].current()
                 result = result.add_(start if node.gradients[base] else start.detach())
             self._hold(node, result)
+
+
+def _program(stage: Stage, entries: Sequence[Entry]) -> Program:
+    if stage.program is None:
+        stage.program = Program(stage, entries)
+    return stage.program
 
 
 def has_strides(tensor: Tensor, layout: Layout) -> bool:

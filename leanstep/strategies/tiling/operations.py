@@ -31,9 +31,13 @@ class Layout(NamedTuple):
 
     def empty(self, device: torch.device) -> Tensor:
         """Without gaps or overlaps, and with the axes in the same order in memory."""
-        with _torch.unobserved():
-            stride = torch.empty_like(self.on_meta()).stride()
-        return torch.empty_strided(self.shape, stride, dtype=self.dtype, device=device)
+        return torch.empty_strided(self.shape, _dense_stride(self), dtype=self.dtype, device=device)
+
+
+@lru_cache(maxsize=4096)
+def _dense_stride(layout: Layout) -> tuple[int, ...]:
+    with _torch.unobserved():
+        return torch.empty_like(layout.on_meta()).stride()
 
 
 class Tile(NamedTuple):
@@ -90,12 +94,17 @@ class Slot(NamedTuple):
 class Operation:
     """There is one for each distinct call, so what is learned about it is learned once."""
 
-    def __init__(self, op: Any, arguments: dict[str, Any], inputs: Sequence[Layout]) -> None:
+    def __init__(self, op: Any, arguments: dict[str, Any], inputs: Sequence[Layout], positional: int) -> None:
         self.op, self.name, self.arguments, self.inputs = op, _torch.op_name(op), arguments, inputs
         self.named = _torch.named_arguments(op, (), arguments)
         self.is_view: bool = op.is_view or self.name == "_unsafe_view"
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags and (
             self.named.get("dropout_p", 1) != 0 and self.named.get("train") is not False
+        )
+        self._positional = list(arguments.values())[:positional]
+        self._keywords = dict(list(arguments.items())[positional:])
+        self._is_flat = not any(map(_has_slot, self._keywords.values())) and not any(
+            type(item) is list and _has_slot(item) for item in self._positional
         )
         self.slicings: dict[tuple[int, Axis], Slicing | int | None] = {}
         on_meta = {"device": torch.device("meta")} if "device" in self.named else {}
@@ -109,6 +118,9 @@ class Operation:
             ]
 
     def call(self, tensors: Sequence[Tensor], **changes: Any) -> Any:
+        if self._is_flat and not changes:  # twice as fast, and each tile calls every operator
+            args = [tensors[item.position] if type(item) is Slot else item for item in self._positional]
+            return self.op(*args, **self._keywords)
         return self.op(**{key: _filled(item, tensors) for key, item in self.arguments.items()} | changes)
 
     def result(self, index: int, tensors: Sequence[Tensor], **changes: Any) -> Tensor:
@@ -155,10 +167,14 @@ def _operation(op: Any, args: Any, kwargs: Any, default_dtype: torch.dtype) -> O
         return list(map(argument, value)) if kind is list else value
 
     pairs = (*zip(_torch.argument_names(op), args, strict=False), *kwargs)
-    return Operation(op, {key: argument(item) for key, item in pairs}, inputs)
+    return Operation(op, {key: argument(item) for key, item in pairs}, inputs, len(args))
 
 
 def _filled(argument: Any, tensors: Sequence[Tensor]) -> Any:
     if type(argument) is Slot:
         return tensors[argument.position]
     return [_filled(item, tensors) for item in argument] if type(argument) is list else argument
+
+
+def _has_slot(argument: Any) -> bool:
+    return type(argument) is Slot or (type(argument) is list and any(map(_has_slot, argument)))

@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from leanstep.strategies.tiling.operations import Axis, Layout, Operation, Slici
 
 Part = tuple[int, Axis]  # some rows of the entry with that number
 _MOST_TILES = 4096
+_LARGEST_TENSOR = 3 * 2**29  # bytes in one tile, well below what kernels with 32-bit indices can reach
 _ALIGNMENT = 64  # of a tile's rows, for matrix products
 _MOST_AXES_TRIED = 16
 _STRIDED = 1.5  # the cost of tiles along a tensor's last dimension, whose rows lie far apart
@@ -60,6 +61,9 @@ class Stage:
     parts: dict[Part, Slicing] = field(default_factory=dict)
     readers: set["Stage"] = field(default_factory=set)
     merged_into: "Stage | None" = None
+    made: float = 0  # bytes that its operators make, but for its outputs
+    largest: float = 0  # bytes of one of those tensors
+    program: Any = None  # made when it first runs
 
     def find(self) -> "Stage":
         return self if self.merged_into is None else self.merged_into.find()
@@ -232,18 +236,26 @@ class _Partitioner:
         if not stage.parts or stage.rows_per_tile:
             return [stage]
         inside = [part for part in stage.parts if part not in stage.outputs]
-        made = sum(self._made(number) * stage.rows / axis.length for number, axis in inside)
-        count = min(math.ceil(made / self._sizes.tile), _MOST_TILES)
-        count = self._sizes.tiles if self._sizes.tiles and made else count
+        sizes = [self._made(number) * stage.rows / axis.length for number, axis in inside]
+        made, stage.made, stage.largest = sum(sizes), sum(sizes), max(sizes, default=0)
+        count = self._sizes.tiles if self._sizes.tiles and made else count_of(stage, self._sizes.tile)
         if (
             count <= 1
             and made <= self._sizes.whole
             and all(2 * stage.rows > axis.length for _, axis in inside)
         ):
             return [Stage([(number, None)]) for number in dict.fromkeys(n for n, _ in stage.parts)]
-        size = math.ceil(stage.rows / max(count, 1))
-        stage.rows_per_tile = size if size < 4 * _ALIGNMENT else math.ceil(size / _ALIGNMENT) * _ALIGNMENT
+        stage.rows_per_tile = rows_per_tile(stage.rows, count)
         return [stage]
+
+
+def count_of(stage: Stage, tile: float) -> int:
+    return min(math.ceil(max(stage.made / tile, stage.largest / _LARGEST_TENSOR)), _MOST_TILES)
+
+
+def rows_per_tile(rows: int, count: int) -> int:
+    size = math.ceil(rows / max(count, 1))
+    return size if size < 4 * _ALIGNMENT else math.ceil(size / _ALIGNMENT) * _ALIGNMENT
 
 
 def _in_order(stages: list[Stage]) -> list[Stage]:

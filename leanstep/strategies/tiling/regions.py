@@ -1,32 +1,44 @@
-"""Run a region tile by tile without a graph, and redo each tile with one in backward.
+"""Compute one tile of a region from its recorded operators."""
 
-This is GradCache's method, and that of tiled MLPs and chunked losses, for any recorded operators.
-It costs one more forward pass of the region. Each input's gradient is handed over once.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from leanstep import _torch
-from leanstep.core import tracer
 from leanstep.runtime.generators import RandomState, torch_generators
-from leanstep.strategies.tiling.operations import Axis, Slicing, Tile
+from leanstep.strategies.tiling import rules
+from leanstep.strategies.tiling.loops import Evaluate, Loop, Output
+from leanstep.strategies.tiling.operations import Axis, Operation, Slicing, Tile
 from leanstep.strategies.tiling.partition import Entry, Stage
 
-Port = tuple[int, Axis | None]  # an entry that the region reads, whole or in tiles
+Port = tuple[int, Axis | None]  # an entry, whole or in tiles
 _SEED_STEP = 0x9E3779B1  # between tiles. The CPU's generator uses only a seed's low 32 bits.
+# The gradients of these need no value of the result. The first need none of their real inputs either.
+_LINEAR = rules.RESHAPES | {"add", "sub", "neg", "sum", "mean", "cat", "clone", "_to_copy", "expand", "slice"}
+_LINEAR |= {"t", "transpose", "permute", "scatter_add", "index_add"}
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mul"})
+_WORTH_SKIPPING = _PRODUCTS | {"add", "scatter_add", "index_add"}
 
 
 class _Instruction(NamedTuple):
     result: Port
     entry: Entry
+    operation: Operation
     slicing: Slicing
     sources: list[Port | None]
-    seed: int | None
+
+
+class _Step(NamedTuple):
+    instruction: _Instruction
+    result: int  # a place among the values of one tile, as the next two are
+    sources: list[int]
+    finished: list[int]
+    is_skipped: bool
 
 
 @contextmanager
@@ -52,169 +64,113 @@ def with_gradients(tensors: Iterable[Any], gradients: Iterable[bool]) -> list[An
     ]
 
 
-class Region:
-    """It holds no tensor: autograd keeps its inputs, so that recomputation and offloading reach them."""
+class Program:
+    """A region's operators, in order."""
 
-    def __init__(self, stage: Stage, entries: Sequence[Entry], seeds: dict[int, int], device: Any) -> None:
-        self._device, self._instructions = device, []
-        for (number, axis), slicing in stage.parts.items():
-            entry = entries[number]
+    def __init__(self, stage: Stage, entries: Sequence[Entry]) -> None:
+        self._instructions = []
+        for port, slicing in stage.parts.items():
+            entry = entries[port[0]]
+            assert entry.operation is not None
             sources: list[Port | None] = list(zip(entry.inputs, slicing.axes, strict=True))
             if slicing.base is not None:
                 sources[slicing.base] = None
-            self._instructions.append(
-                _Instruction((number, axis), entry, slicing, sources, seeds.get(number))
-            )
+            self._instructions.append(_Instruction(port, entry, entry.operation, slicing, sources))
         made = {instruction.result: instruction for instruction in self._instructions}
         read = (source for instruction in self._instructions for source in instruction.sources)
         self.ports = [port for port in dict.fromkeys(read) if port is not None and port not in made]
         self.outputs = [made[output] for output in stage.outputs]
-        rows, size = stage.rows, stage.rows_per_tile
-        self._tiles = [Tile(start, min(size, rows - start), rows) for start in range(0, rows, size)]
+        self.places = {port: place for place, port in enumerate([*self.ports, *made, None])}
+        self.stage, self.steps = stage, lru_cache(maxsize=None)(self._steps)
 
-    def run(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        # The graph comes first. A recomputation that only wants the inputs saved stops there.
-        results = _Tiled.apply(self, *inputs)
-        with torch.no_grad():
-            self._fill([result.data for result in results], inputs)
-        return results
-
-    def empty_results(self) -> tuple[Tensor, ...]:
-        return tuple(output.entry.layout.empty(self._device) for output in self.outputs)
-
-    def _fill(self, results: list[Tensor], inputs: Sequence[Tensor]) -> None:
-        evaluate = self._program(self.outputs)
-        totals: dict[int, Tensor] = {}
-        for tile in tracer.alike(self._tiles):
-            for place, part in enumerate(evaluate(self._tiles_of(inputs, tile), tile)):
-                output = self.outputs[place]
-                if output.slicing.combine is None:
-                    window = _axis(output).window(results[place], tile)
-                    window.copy_(part.reshape(window.shape))
-                elif place in totals:
-                    output.slicing.combine(totals[place], part, out=totals[place])
-                else:
-                    is_wide = _wide(part.dtype) == results[place].dtype
-                    totals[place] = (
-                        results[place].copy_(part) if is_wide else part.to(_wide(part.dtype), copy=True)
-                    )
-            del part
-        for place, total in totals.items():
-            if total is not results[place]:
-                results[place].copy_(total)
-
-    def _tiles_of(self, inputs: Sequence[Tensor], tile: Tile) -> list[Tensor]:
-        return [
-            axis.take(tensor, tile) if axis else tensor
-            for (_, axis), tensor in zip(self.ports, inputs, strict=True)
+    def loop(self, seeds: dict[int, int], device: torch.device) -> Loop:
+        outputs = [
+            Output(entry.layout, None if slicing.combine else axis, slicing.combine, not any(flows))
+            for (_, axis), entry, _, slicing, _ in self.outputs
+            for flows in [entry.gradients[slicing.base is not None :]]
         ]
+        rows, size = self.stage.rows, self.stage.rows_per_tile
+        tiles = [Tile(start, min(size, rows - start), rows) for start in range(0, rows, size)]
+        region = Region(self, seeds, device)
+        return Loop(region, [axis for _, axis in self.ports], outputs, tiles, device, region)
 
-    def _program(self, outputs: list[_Instruction]) -> Callable[[list[Tensor], Tile], list[Tensor]]:
-        """A function that computes one tile of these outputs, and frees each tensor after its last use."""
-        needed: set[Port | None] = {output.result for output in outputs}
-        steps = []
+    def _steps(self, outputs: tuple[int, ...], values: bool) -> list[_Step]:
+        """What these outputs need. Each tensor is freed after its last use.
+
+        For the graph alone, an operator whose result no gradient reads leaves out its kernel.
+        """
+        needed: set[Port | None] = {self.outputs[output].result for output in outputs}
+        read, steps, places = set(needed) if values else set(), [], self.places
         for instruction in reversed(self._instructions):
-            if instruction.result in needed:
-                steps.append((instruction, set(instruction.sources) - needed - {None}))
-                needed.update(instruction.sources)
+            port, entry, operation, _, sources = instruction
+            if port not in needed:
+                continue
+            is_unread = port not in read and operation.name in _LINEAR | _PRODUCTS
+            for slot, (source, layout) in enumerate(zip(sources, operation.inputs, strict=True)):
+                others = entry.gradients[:slot] + entry.gradients[slot + 1 :]
+                is_factor = operation.name in _PRODUCTS and any(others)
+                if not is_unread or is_factor or not layout.dtype.is_floating_point:
+                    read.add(source)
+            finished = [places[source] for source in set(sources) - needed]
+            is_skipped = is_unread and operation.name in _WORTH_SKIPPING
+            steps.append(_Step(instruction, places[port], [places[s] for s in sources], finished, is_skipped))
+            needed.update(sources)
+        return steps[::-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A program, with the seeds of its random operators in this step."""
+
+    program: Program
+    seeds: dict[int, int]
+    device: torch.device
+
+    def evaluator(self, outputs: tuple[int, ...], *, values: bool) -> Evaluate:
+        program = self.program
+        steps, generator = program.steps(outputs, values), torch_generators(self.device)[-1]
+        wanted = [program.places[program.outputs[output].result] for output in outputs]
 
         def evaluate(inputs: list[Tensor], tile: Tile) -> list[Tensor]:
-            values: dict[Any, Any] = dict(zip(self.ports, inputs, strict=True))
-            for instruction, finished in reversed(steps):
-                values[instruction.result] = self._execute(instruction, values, tile)
-                for source in finished:
-                    del values[source]
-            return [values[output.result] for output in outputs]
+            held: list[Any] = [*inputs, *[None] * (len(program.places) - len(inputs))]
+            offset, has_graph = _SEED_STEP * (tile.start // program.stage.rows_per_tile), not values
+            with seeded(0 if self.seeds else None, self.device):
+                for instruction, result, sources, finished, is_skipped in steps:
+                    tensors = [held[source] for source in sources]
+                    if has_graph and not all(instruction.entry.gradients):
+                        tensors = with_gradients(tensors, instruction.entry.gradients)
+                    if instruction.result[0] in self.seeds:
+                        generator.manual_seed(self.seeds[instruction.result[0]] + offset)
+                    held[result] = (_graph_of if is_skipped else _result_of)(instruction, tensors, tile)
+                    for source in finished:
+                        held[source] = None
+            return [held[place] for place in wanted]
 
         return evaluate
 
-    def _execute(self, instruction: _Instruction, values: dict[Any, Tensor], tile: Tile) -> Tensor:
-        _, entry, slicing, sources, seed = instruction
-        assert entry.operation is not None
-        tensors = with_gradients(map(values.get, sources), entry.gradients)
-        if seed is None:
-            return (
-                slicing.run(tensors, tile) if slicing.run else entry.operation.result(entry.output, tensors)
-            )
-        with seeded(seed + _SEED_STEP * (tile.start // self._tiles[0].rows), self._device):
-            return (
-                slicing.run(tensors, tile) if slicing.run else entry.operation.result(entry.output, tensors)
-            )
 
-    def gradients(
-        self, inputs: Sequence[Tensor], wanted: Sequence[bool], upstream: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        given = [(o, g) for o, g in zip(self.outputs, upstream, strict=True) if g is not None]
-        evaluate = self._program([output for output, _ in given])
-        places = [place for place, wants in enumerate(wanted) if wants]
-        totals: list[Tensor | None] = [None] * len(inputs)
-        again = torch.is_grad_enabled()  # the gradient will itself be differentiated
-        for tile in tracer.alike(self._tiles) if given else ():
-            with torch.enable_grad():
-                parts = [
-                    part.view_as(part) if again and wants else part.detach().requires_grad_(wants)
-                    for part, wants in zip(self._tiles_of(inputs, tile), wanted, strict=True)
-                ]
-                results = evaluate(parts, tile)
-            slopes = [
-                (g if output.slicing.combine else _axis(output).take(g, tile)).to(result.dtype)
-                for (output, g), result in zip(given, results, strict=True)
-            ]
-            found = list(
-                torch.autograd.grad(
-                    results, [parts[place] for place in places], slopes, create_graph=again, allow_unused=True
-                )
-            )
-            del results, slopes, parts
-            for place in reversed(places):
-                totals[place] = self._added(totals[place], found.pop(), inputs[place], place, tile)
-        for place, tensor in enumerate(inputs):
-            if (total := totals[place]) is not None:
-                totals[place] = total.to(tensor.dtype)
-        return totals
-
-    def _added(
-        self, total: Tensor | None, part: Tensor | None, whole: Tensor, place: int, tile: Tile
-    ) -> Tensor | None:
-        if part is None:
-            return total
-        axis = self.ports[place][1]
-        if total is None:
-            total = torch.zeros_like(whole, dtype=whole.dtype if axis else _wide(whole.dtype))
-        if axis is None:
-            return total.add_(part)
-        window = axis.window(total, tile)
-        window.copy_(part.reshape(window.shape))
-        return total
+def _result_of(instruction: _Instruction, tensors: list[Tensor], tile: Tile) -> Tensor:
+    if instruction.slicing.run is not None:
+        return instruction.slicing.run(tensors, tile)
+    return instruction.operation.result(instruction.entry.output, tensors)
 
 
-def _axis(output: _Instruction) -> Axis:
-    assert output.result[1] is not None
-    return output.result[1]
+def _graph_of(instruction: _Instruction, tensors: list[Tensor], tile: Tile) -> Tensor:
+    (shape, _, dtype), axis = instruction.entry.layout, instruction.result[1]
+    assert axis is not None
+    with _WithoutKernel(instruction.operation.op, axis.shape_of(shape, tile), dtype):
+        return _result_of(instruction, tensors, tile)
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    """For a sum over many tiles."""
-    return torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+class _WithoutKernel(_torch.TorchDispatchMode):
+    """Below autograd, which records the operator as usual, it answers with zeros that take no memory."""
 
+    def __init__(self, op: Any, shape: list[int], dtype: torch.dtype) -> None:
+        super().__init__()
+        self._op, self._shape, self._dtype = op, shape, dtype
 
-class _Tiled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, region: Region, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.region = region
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
-        results = region.empty_results()
-        constant = [
-            not any(output.entry.gradients[output.slicing.base is not None :]) for output in region.outputs
-        ]
-        ctx.mark_non_differentiable(
-            *(result for result, is_so in zip(results, constant, strict=True) if is_so)
-        )
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        with _torch.no_function_modes(), _torch.no_autocast():
-            return None, *ctx.region.gradients(inputs, ctx.needs_input_grad[1:], upstream)
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is not self._op:
+            return op(*args, **kwargs or {})
+        like = next((x for x in args if isinstance(x, Tensor) and x.dim()), args[0])
+        return like.new_zeros((), dtype=self._dtype).expand(self._shape)

@@ -251,9 +251,15 @@ def _triangle(operation: Operation, index: int, axis: Axis) -> Slicing | None:
 @_for("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu")
 @_for("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
 def _attention(operation: Operation, index: int, axis: Axis) -> Slicing | None:
+    result, named = operation.results[0].shape, operation.named
+    if axis.dim == 2 and not index and not named["is_causal"]:
+        # A mask for each query, as of packed sequences, is the one thing here that grows with the square.
+        mask = "attn_mask" if "attn_mask" in named else "attn_bias"
+        has_rows = operation.slot(mask) is not None and operation.shape(mask)[-2:-1] == result[2:3]
+        rows = has_rows and axis.at(len(operation.shape(mask)) - 2)
+        return operation.slicing({"query": axis, mask: rows}) if rows else None
     if axis.dim or index > 1:
         return None
-    result = operation.results[0].shape
     return Slicing(tuple(_broadcast(axis, result, layout.shape) for layout in operation.inputs))
 
 

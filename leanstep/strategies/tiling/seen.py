@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from leanstep.core import tracer
 from leanstep.core.frames import Line, where
 from leanstep.strategies.base import counted
 from leanstep.strategies.tiling.graph import Node
 from leanstep.strategies.tiling.partition import Stage
 from leanstep.units import format_size
+
+_MOST_STAGES = 64
 
 
 class _Region(NamedTuple):
@@ -17,14 +18,16 @@ class _Region(NamedTuple):
 
 
 class Seen:
-    """Traces fill it in. A step that has to be measured does so itself."""
+    """Filled in by a trace or by a real step."""
 
     def __init__(self) -> None:
         self._regions: dict[Line, _Region] = {}
+        self._stages: set[Stage] = set()
         self._whole = 0, ""  # the bytes of the largest tensor that a call needed whole, and the call
 
     def note_region(self, stage: Stage, nodes: list[Node]) -> None:
-        if tracer.simulated() or not self._regions:
+        if stage not in self._stages and len(self._stages) < _MOST_STAGES:
+            self._stages.add(stage)
             made = (nodes[number] for number, _ in stage.parts)
             largest = max(made, key=lambda n: n.layout.bytes * bool(n.operation and not n.operation.is_view))
             tiles = -(-stage.rows // stage.rows_per_tile)

@@ -17,17 +17,19 @@ from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected
 from leanstep.strategies.compiling import compiled_blocks
 from leanstep.strategies.tiling.blocks import wrap_blocks
+from leanstep.strategies.tiling.estimates import resize_tiles
 from leanstep.strategies.tiling.graph import NAME
 from leanstep.strategies.tiling.partition import Sizes
 from leanstep.strategies.tiling.scope import Tiler
 from leanstep.strategies.tiling.seen import Seen
+from leanstep.tracing.estimate import Estimate
 from leanstep.units import GIB, KIB
 
 _LARGEST_TILE, _SMALLEST_TILE, _LEVELS = 16 * GIB, 16 * KIB, 10
 _LARGE_TENSORS_IN_A_TILE = 64  # a tensor smaller than this share of a tile starts no region
 _FEWEST_ROWS = 8  # for tiles along the batch to save more than recomputed blocks do
 _WORTH_TILING = 0.05  # of the weights' size
-_TILES_TO_VERIFY = 3
+_TILES_TO_VERIFY, _TILES_TO_RECORD = 3, 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Tiling(Strategy):
     helps_evaluation = True
 
     tile: int | None = None  # bytes that the operators of one tile may make, added up
-    across_blocks: bool | None = None  # a region takes in recomputed blocks, where it would stop at each
+    across_blocks: bool | None = None  # a region goes on through blocks, where it would end with each
     keep_draws: bool | None = None  # random operators run whole, and so draw what the plain loop's would
     tiles: int | None = None  # in each region, whatever their size
 
@@ -58,10 +60,10 @@ class Tiling(Strategy):
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         if reason := cls().obstacle(analysis):
             raise rejected(reason)
-        if _activation_bytes(analysis) < max(
-            4 * _SMALLEST_TILE, _WORTH_TILING * sum(p.nbytes for p in analysis.workload.parameters())
-        ):
+        if not _is_worth_tiling(analysis):
             raise Declined("The activations are too small to be worth it.")
+        if _rows(analysis) >= _FEWEST_ROWS and _is_split(analysis):
+            raise Declined("Micro-batches save the same without a second forward pass.")
         family = cls._family(analysis, across_blocks=_has_many_whole_rows(analysis))
         if not analysis.profile.draws_random:
             return [family]
@@ -69,9 +71,13 @@ class Tiling(Strategy):
 
     @classmethod
     def fallbacks(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
-        if not analysis.blocks or cls().obstacle(analysis):
+        if cls().obstacle(analysis) or not _is_worth_tiling(analysis):
             return ()
-        return [cls._family(analysis, across_blocks=not _has_many_whole_rows(analysis))]
+        if _rows(analysis) >= _FEWEST_ROWS and _is_split(analysis):
+            family = cls._family(analysis, across_blocks=False)
+            return [[replace(s, keep_draws=analysis.profile.draws_random or None) for s in family]]
+        other = cls._family(analysis, across_blocks=not _has_many_whole_rows(analysis))
+        return [other] if analysis.blocks else ()
 
     @classmethod
     def _family(cls, analysis: Analysis, *, across_blocks: bool) -> list[Self]:
@@ -88,7 +94,8 @@ class Tiling(Strategy):
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         tile = self._tile(analysis)
         sizes = Sizes(tile, tile // _LARGE_TENSORS_IN_A_TILE, tile, self.tiles)
-        seen = analysis.fact(_seen)[self]
+        seen, known = Seen(), analysis.fact(_seen)
+        hooks.before_forward.append(lambda _: known.update({self: seen}))  # the latest pass is described
         tiler = Tiler(sizes, seen.note_region, keeps_draws=bool(self.keep_draws))
         tiler.on_whole = seen.note_whole
         hooks.before_forward.append(tiler.adapt)
@@ -97,12 +104,24 @@ class Tiling(Strategy):
         hooks.after_loss.append(tiler.finish)
         hooks.has_modes = True
         compiled = compiled_blocks(analysis) if Resource.OPERATORS in hooks.claims else ()
-        wrap_blocks(hooks, tiler, compiled, across=bool(self.across_blocks))
+        wrap_blocks(hooks, tiler, analysis.blocks, compiled, across=bool(self.across_blocks))
 
     def for_sample(self, sample: Any, analysis: Analysis) -> Self:
         share = trees.elements(sample) / max(trees.elements(analysis.workload.batch), 1)
         # Matrices of pairs shrink with the square.
         return replace(self, tile=max(1, int(self._tile(analysis) * share**2)), tiles=_TILES_TO_VERIFY)
+
+    def recorded_as(self, analysis: Analysis) -> Self:
+        """Small enough to find the regions of any setting, in so few tiles that their count hardly shows."""
+        tile = self._family(analysis, across_blocks=False)[-3:][0].tile
+        return replace(self, tile=tile, tiles=_TILES_TO_RECORD)
+
+    def is_estimated(self) -> bool:
+        return self.tiles is None
+
+    def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        tile = self._tile(analysis)
+        resize_tiles(estimate, tile, tile // _LARGE_TENSORS_IN_A_TILE)
 
     def estimated_saving(self, analysis: Analysis) -> float:
         return max(1, _activation_bytes(analysis) - self._tile(analysis) // 2)
@@ -119,12 +138,23 @@ def _activation_bytes(analysis: Analysis) -> int:
     return max(analysis.partitioner.total, *analysis.profile.sizes.values(), 0)
 
 
+def _is_worth_tiling(analysis: Analysis) -> bool:
+    weights = sum(parameter.nbytes for parameter in analysis.workload.parameters())
+    return _activation_bytes(analysis) >= max(4 * _SMALLEST_TILE, _WORTH_TILING * weights)
+
+
+def _is_split(analysis: Analysis) -> bool:
+    return isinstance(analysis.split, Split) and not analysis.split.logs
+
+
+def _rows(analysis: Analysis) -> int:
+    batch, split = analysis.workload.batch, analysis.split
+    return (split if isinstance(split, Split) else Split(next(guess_axes(batch), {}))).rows(batch)
+
+
 def _has_many_whole_rows(analysis: Analysis) -> bool:
-    """Whether tiles along the batch are likely to be the best. Where it can be split, that is better."""
-    batch = analysis.workload.batch
-    if isinstance(analysis.split, Split) or analysis.profile.buffers_changed:
-        return False
-    return Split(next(guess_axes(batch), {})).rows(batch) >= _FEWEST_ROWS
+    """Whether tiles along the batch are likely to be the best."""
+    return not analysis.profile.buffers_changed and _rows(analysis) >= _FEWEST_ROWS
 
 
 def _seen(analysis: Analysis) -> dict[Tiling, Seen]:

@@ -142,7 +142,34 @@ def normalised_advantages():
     return language_model(), lambda step: (torch.randint(4000, (8, 128)), torch.rand(8)), loss_fn
 
 
+def packed_sequences():
+    def loss_fn(model, batch):
+        x, document = batch
+        place = torch.arange(len(document))
+        mask = (document[:, None] == document) & (place[:, None] >= place)
+        for layer in model:
+            q, k, v = layer(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+            x = x + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+        return x.square().mean()
+
+    model = nn.ModuleList(nn.Linear(16, 48) for _ in range(2))
+    return model, lambda step: (torch.randn(1, 1536, 16), torch.randint(9, (1536,)).sort()[0]), loss_fn
+
+
+def forces_on_a_graph():
+    def loss_fn(model, batch):
+        x, (i, j) = batch[0].detach().requires_grad_(), batch[1]
+        (forces,) = torch.autograd.grad(model(x[i] - x[j]).sum(), x, create_graph=True)
+        return forces.square().mean()
+
+    model = nn.Sequential(nn.Linear(3, 32), nn.SiLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 1))
+    return model, lambda step: (torch.randn(200, 3), torch.randint(200, (2, 8000))), loss_fn
+
+
 BUDGETS = {  # in MiB
+    contrastive_towers: 20,
+    packed_sequences: 5,
+    forces_on_a_graph: 3,
     preference_pair: 24,
     capped_logits: 31,
     distillation: 10,

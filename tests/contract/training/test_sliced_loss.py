@@ -94,6 +94,7 @@ SLICED |= {
     "capped": lambda m, h, y: F.cross_entropy(
         (2 * torch.tanh(m.head(h) / 2) / 0.5).flatten(0, 1), y.flatten(), label_smoothing=0.1
     ),
+    "capped by itself": lambda m, h, y: F.cross_entropy((m.head(h).tanh() * 2).flatten(0, 1), y.flatten()),
     "log-probabilities, with a reference": preference,
     "by hand": by_hand,
 }
@@ -112,6 +113,22 @@ def test_it_matches_and_never_holds_the_logits(name):
     assert reference.error(run) < 1e-4
     assert run.losses == pytest.approx(reference.losses, rel=1e-5)
     assert run.peak < reference.peak
+
+
+@pytest.mark.parametrize("name", ["per row", "capped by itself", "log-probabilities, with a reference"])
+def test_a_frozen_head_takes_two_products(name):
+    def case():
+        model, make_batch, loss = case_of(SLICED[name])()
+        model.head.requires_grad_(False)
+        return model, make_batch, loss
+
+    reference, run = plain(case), lean(case, plan=PLAN)
+    assert reference.error(run) < 1e-4
+    assert run.losses == pytest.approx(reference.losses, rel=1e-5)
+    with torch.profiler.profile(with_flops=True) as profile:
+        run.trainer.step(case()[1](0))
+    products = sum(event.flops for event in profile.events() if event.name == "aten::mm")
+    assert products <= (2 + ("reference" in name)) * 2 * 60 * 16 * CLASSES
 
 
 @pytest.mark.parametrize("name", WHOLE)

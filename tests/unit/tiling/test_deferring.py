@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from leanstep.core.faults import PlanViolation
 from leanstep.strategies.tiling.deferred import Deferred
@@ -78,6 +79,12 @@ def second_derivative(x):
     return slope.square().sum(1)
 
 
+def third_derivative(x):
+    (slope,) = torch.autograd.grad((x @ W).tanh().sum(), x, create_graph=True)
+    (curve,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+    return slope[:, 1] - curve[:, 0]
+
+
 def scattered_in_place(x):
     total = torch.ones(20, 20, dtype=x.dtype)
     total.index_add_(0, LABELS, (x @ W).tanh())
@@ -112,6 +119,7 @@ PROGRAMS = {
             changed_after_reading,
             changed_without_gradient,
             second_derivative,
+            third_derivative,
             scattered_in_place,
             frozen_in_between,
         )
@@ -238,3 +246,12 @@ def test_a_chain_that_is_read_at_each_link_is_not_run_again_from_its_start():
 
     regions = assert_same(program, randn(12, 4), weights=[W], **LARGE)
     assert sum(region.count("tanh") for region in regions) <= 3 * 12
+
+
+def test_backward_leaves_out_the_products_whose_results_it_does_not_read():
+    x, down = randn(12, 4), randn(20, 4)
+    result, regions = tiled(lambda x: x + 2 * ((x @ W).tanh() @ down), x, **LARGE)
+    with FlopCounterMode(display=False) as counter:
+        result.sum().backward(inputs=[x, down])
+    # The first product again, and both gradients of each.
+    assert regions and counter.get_total_flops() == 5 * 2 * 12 * 4 * 20
