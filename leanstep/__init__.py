@@ -9,6 +9,7 @@ from leanstep.reporting.report import DoesNotFitError, Report
 
 if TYPE_CHECKING:
     from leanstep.api import plan
+    from leanstep.attachment import attach
     from leanstep.fit.callbacks import EMA, Callback, TensorBoard
     from leanstep.fit.fit import FitResult
     from leanstep.fit.store import has_state
@@ -32,6 +33,7 @@ __all__ = [
     "TensorBoard",
     "UpdateInterruptedError",
     "UsageError",
+    "attach",
     "has_state",
     "plan",
     "watch",
@@ -39,6 +41,7 @@ __all__ = [
 
 # These import torch, which `leanstep --help` must not wait for.
 _LAZY = {
+    "attach": "leanstep.attachment",
     "Callback": "leanstep.fit.callbacks",
     "EMA": "leanstep.fit.callbacks",
     "FitResult": "leanstep.fit.fit",

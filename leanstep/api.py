@@ -1,6 +1,6 @@
 """Planning without training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import alone, explain_loop, timed_footprint
 from leanstep.reporting.full import full_report
 from leanstep.reporting.report import Report
+from leanstep.runtime.optimizer_set import joined
 from leanstep.runtime.splitting import Split
 from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
 from leanstep.strategies.base import Declined
@@ -29,7 +30,7 @@ from leanstep.strategies.registry import STRATEGIES, claims
 
 def plan(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
     loss_fn: LossFn | None = None,
     batch: Any = None,
     *,
@@ -49,7 +50,7 @@ def plan(
 
     Args:
         model: The model, on any device.
-        optimizer: An optimizer built on its parameters.
+        optimizer: An optimizer built on its parameters, or a list of them.
         loss_fn: Called as `loss_fn(model, batch)`. By default, `model(**batch).loss`.
         batch: One batch, of the largest size that training will see.
         budget: Bytes, a size such as "6GiB" or "50%", or "auto" for all that is free.
@@ -67,7 +68,9 @@ def plan(
     if batch is None:
         raise UsageError("Planning needs one batch, to see its shapes. Pass batch=next(iter(loader)).")
     workload = checked(
-        Workload(model, optimizer, loss_fn or default_loss, batch, max_grad_norm, split_batch, on_gradients)
+        Workload(
+            model, joined(optimizer), loss_fn or default_loss, batch, max_grad_norm, split_batch, on_gradients
+        )
     )
     return plan_workload(
         workload,

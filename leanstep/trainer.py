@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -27,10 +27,11 @@ from leanstep.fit.fit import FitResult, Position, fit
 from leanstep.planner.budget import resolve_limits
 from leanstep.planner.measure import held_tensors, highest
 from leanstep.reporting.report import Report
+from leanstep.runtime.optimizer_set import SchedulerSet, joined, parts_of
 from leanstep.runtime.splitting import Split
 from leanstep.runtime.step import StepResult
 from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
-from leanstep.strategies.registry import precision_of, strategies_of
+from leanstep.strategies.registry import agreed_precision, strategies_of
 
 
 class LeanTrainer:
@@ -38,14 +39,14 @@ class LeanTrainer:
 
     Args:
         model: The model, on any device. It is moved in place.
-        optimizer: An optimizer built on its parameters.
+        optimizer: An optimizer built on its parameters, or a list of them that share the parameters out.
         loss_fn: Called as `loss_fn(model, batch)`, and returns the loss or `(loss, outputs)`.
             By default, `model(**batch).loss`.
         budget: Bytes, a size such as "6GiB" or "50%", or "auto" for all that is free.
         mixed_precision: "no", "bf16", "fp16", or "auto" to lower the precision only if that is needed.
         device: Where to train. By default the model's GPU, or else any GPU that there is.
         max_grad_norm: Clip the gradients to this norm.
-        scheduler: Stepped after each update.
+        scheduler: Stepped after each update. It may be a list.
         split_batch: Called as `split_batch(batch, pieces)`, for a batch that has no rows to split by.
         plan: A plan, a report, or the path of either, to use in place of the search.
         compile: Allow `torch.compile` on repeated blocks.
@@ -59,7 +60,7 @@ class LeanTrainer:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         loss_fn: LossFn | None = None,
         budget: int | str = "auto",
         *,
@@ -79,10 +80,9 @@ class LeanTrainer:
         launch.check_unprepared(model, optimizer)
         loss_fn = default_loss if loss_fn is None else loss_fn
         workload = checked(
-            Workload(model, optimizer, loss_fn, None, max_grad_norm, split_batch, on_gradients)
+            Workload(model, joined(optimizer), loss_fn, None, max_grad_norm, split_batch, on_gradients)
         )
-        _check_scheduler(scheduler, optimizer)
-        self.model, self.optimizer, self.scheduler = model, optimizer, scheduler
+        self.model, self.optimizer, self.scheduler = model, workload.optimizer, scheduler
         ranks, device = launch.join(accelerator, device)
         mixed_precision = launch.precision_of(accelerator, mixed_precision)
         self.device = resolve_device(device, model)
@@ -96,7 +96,7 @@ class LeanTrainer:
         self.budget_bytes = limits.budget
         given = None if plan is None else Plan.load(plan)
         options = Options(
-            _precision(mixed_precision, given), allow_inexact_split, verify, compile, max(ranks, 1)
+            agreed_precision(mixed_precision, given), allow_inexact_split, verify, compile, max(ranks, 1)
         )
         self._asked_precision, self._closed = options.mixed_precision, False
         self._rank = None
@@ -112,8 +112,10 @@ class LeanTrainer:
             raise UsageError(
                 f"A trainer keeps its {name}. Call close(), and make a new LeanTrainer with the new one."
             )
-        if name == "scheduler" and "scheduler" in vars(self):
-            _check_scheduler(value, self.optimizer)
+        if name == "scheduler":
+            value = SchedulerSet(value) if isinstance(value, list | tuple) else value
+            for scheduler in value if isinstance(value, SchedulerSet) else [value]:
+                _check_scheduler(scheduler, self.optimizer)
         super().__setattr__(name, value)
 
     def step(self, batch: Any) -> StepResult:
@@ -287,15 +289,6 @@ def _needs_job(ranks: int, plan: Plan | None) -> bool:
     return ranks > 1 or bool(named)
 
 
-def _precision(asked: str, plan: Plan | None) -> str:
-    if plan is None:
-        return asked
-    planned = precision_of(plan)
-    if planned != "no" and asked not in ("auto", planned):
-        raise UsageError(f"The plan uses {planned}, but mixed_precision is {asked!r}. Change one of them.")
-    return planned if asked == "auto" else asked
-
-
 def _check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
     if scheduler is None:
         return
@@ -308,7 +301,7 @@ def _check_scheduler(scheduler: Any, optimizer: torch.optim.Optimizer) -> None:
         raise UsageError(
             f"The scheduler is a {type(scheduler).__name__}, which has no step(). Pass an LRScheduler."
         )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+    if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *parts_of(optimizer)):
         raise UsageError(
             "The scheduler belongs to another optimizer. Build it on the one that you pass here."
         )

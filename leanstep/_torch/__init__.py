@@ -9,3 +9,4 @@ from leanstep._torch.hooks import *
 from leanstep._torch.modules import *
 from leanstep._torch.optimizers import *
 from leanstep._torch.tensors import *
+from leanstep._torch.threads import *

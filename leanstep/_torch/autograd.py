@@ -1,6 +1,6 @@
 """The autograd engine, its graph, and the transforms of torch.func."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -54,3 +54,15 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     while _C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def graph_leaves(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors whose gradients a backward pass from `outputs` adds to."""
+    nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return [leaf for node in nodes if (leaf := getattr(node, "variable", None)) is not None]

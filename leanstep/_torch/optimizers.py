@@ -65,7 +65,8 @@ def bare_step(optimizer: Optimizer) -> Callable[[Optimizer], Any]:
 
 def step_is_patched(optimizer: Optimizer) -> bool:
     patch = vars(optimizer).get("step")
-    return patch is not None and not hasattr(patch, "_wrapped_by_lr_sched")
+    is_itself = getattr(patch, "__func__", None) is type(optimizer).step  # as accelerate leaves it
+    return patch is not None and not is_itself and not hasattr(patch, "_wrapped_by_lr_sched")
 
 
 def without_hooks(optimizer: Optimizer) -> Optimizer:

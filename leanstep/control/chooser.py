@@ -1,6 +1,7 @@
 """Chooses one plan for a real batch, and verifies it once."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,10 @@ class Chooser:
         self._lessons, self._job = lessons, job
         self.verification = Verification("unverified", "You turned verification off.")
         self.needs_values = bool(why_measured(backend.hardware))  # the step cannot be traced without data
+        # What every plan must have.
+        self.floor: Callable[[Planner, Limits], Plan] = lambda planner, limits: Plan()
+        self.simpler_batch: Any = None  # to verify on, in place of a batch that no rows can be taken from
+        self.simulated_bytes = 0  # on the device now, and also allocated by the step that is traced
         self._traced_externals = 0
 
     def limits_now(self, batch: Any = None) -> Limits:
@@ -47,6 +52,7 @@ class Chooser:
         if not backend.is_accelerator:
             return self._limits
         ours = bytes_on(held_tensors(self.workload, batch), backend.device.type) + self._traced_externals
+        ours += self.simulated_bytes
         if backend.allocated_bytes() - ours > budget // 100:
             gc.collect()  # it may be garbage, such as the model that a notebook's cell made last time
         available = min(budget, backend.free_bytes()) - max(0, backend.allocated_bytes() - ours)
@@ -83,6 +89,10 @@ class Chooser:
             if self._options.ranks > 1:
                 result = agreement.verify_on_rank(job, lessons, planner, decision, batch)
             else:
+                if self.simpler_batch is not None:
+                    simpler = self._planner(self.simpler_batch, train)
+                    if not simpler.predictor.outcome(decision.plan).error:
+                        planner, batch = simpler, self.simpler_batch
                 result = verify(planner, decision, batch)
             for found in job.gather("verifying", result):
                 if isinstance(found, Failure):
@@ -115,17 +125,16 @@ class Chooser:
                 planner.offer(name), Declined
             ):  # the optimizer has changed
                 lessons.placed = lessons.placed.using(name, None)
+        floor = Plan({**self.floor(planner, limits).strategies, **lessons.placed.strategies})
         if lessons.tightened is None or lessons.tightened >= limits.room:
-            return planner.decide(limits, lessons.excluded, lessons.placed)
+            return planner.decide(limits, lessons.excluded, floor)
         # The tighter budget is only a guess, so it is no reason to lower the precision, or to give up.
         excluded = dict(lessons.excluded)
         if lessons.precision == "auto" and planner.fits(
             planner.predictor.outcome(lessons.placed), limits.room
         ):
             excluded[claimant(Resource.PRECISION)] = "Lower precision is not needed."
-        decision = planner.decide(
-            replace(limits, taken=limits.budget - lessons.tightened), excluded, lessons.placed
-        )
+        decision = planner.decide(replace(limits, taken=limits.budget - lessons.tightened), excluded, floor)
         return decision if decision.fits else planner.judge(decision.plan, limits, decision.declined)
 
 

@@ -2,13 +2,13 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import methodcaller
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -40,13 +40,14 @@ from leanstep.runtime.schedule import MicroBatches
 from leanstep.runtime.splitting import Split
 from leanstep.runtime.step import StepResult
 from leanstep.runtime.workload import Workload
-from leanstep.runtime.zero_grad import call_own_zero_grad
+from leanstep.runtime.zero_grad import Carried, call_own_zero_grad
 from leanstep.strategies.build import build_step
 from leanstep.strategies.registry import claimant, precision_of
 from leanstep.units import format_size
 
 _MOST_FAILED_STEPS, _MOST_FAILURES_OF_ONE_PLAN = 8, 3
-_MEASURED_STEPS = 3
+MEASURED_STEPS = 3
+T = TypeVar("T")
 
 
 class Controller:
@@ -74,27 +75,57 @@ class Controller:
         self._said: set[str] = set()
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
-        """Run one batch. Each failure teaches something, and the batch is planned again."""
-        job, limits, failure = self._job, self.limits, None
-        failed: Counter[Plan] = Counter()
-        with job.around_batch(batch), self.backend.capped(None if limits.is_all_free else limits.budget):
-            shape = Shape.of(batch, self._context(train)).across(job)
+        """Run one batch as a whole step."""
+        with self._job.around_batch(batch), self.capped():
+            shape = self.shape_of(batch, train=train)
             carried = call_own_zero_grad(self.workload.optimizer) if train else None
-            while True:
-                found = self._cached(shape) or self._plan(batch, shape, train, headroom=failure is None)
-                if isinstance(found, Failure):
-                    self.lessons.failed_verification(found, first=self.record is None)
-                    continue
-                if failure is not None:
-                    self._before_retry(found, _in_words(failure), failed)
-                progress = found.attempts.step.hooks.progress
-                progress.carried = carried if isinstance(job, SingleProcess) else None
-                result, progress.carried = self._attempt(found, batch, train), None
-                if isinstance(result, StepResult):
-                    return result
-                failure = result
-                failed[found.plan] += 1
-                self._recover(found, failure, batch)
+            carried = carried if isinstance(self._job, SingleProcess) else None
+            return self.perform(batch, shape, partial(self._step, batch, train, carried))
+
+    def perform(
+        self, batch: Any, shape: Shape, action: Callable[[CachedPlan], T], start: CachedPlan | None = None
+    ) -> T:
+        """Call `action` with `start`, or with a plan for the batch. Each failure leads to another plan."""
+        failure = None
+        failed: Counter[Plan] = Counter()
+        while True:
+            found, start = start or self.prepare(batch, shape, headroom=failure is None), None
+            if failure is not None:
+                self._before_retry(found, _in_words(failure), failed)
+            result = self._attempt(found, action)
+            if not isinstance(result, Failure):
+                found.runs += 1
+                if shape.trains and self.lessons.precision == "auto":
+                    self.lessons.precision = precision_of(found.plan)
+                return result
+            failure = result
+            failed[found.plan] += 1
+            self.recover(found, failure, batch)
+
+    def prepare(self, batch: Any, shape: Shape, *, headroom: bool = True) -> CachedPlan:
+        """A verified plan with room for the batch."""
+        while True:
+            found = self._cached(shape) or self._plan(batch, shape, shape.trains, headroom=headroom)
+            if not isinstance(found, Failure):
+                return found
+            self.lessons.failed_verification(found, first=self.record is None)
+
+    def shape_of(self, batch: Any, *, train: bool) -> Shape:
+        return Shape.of(batch, self._context(train)).across(self._job)
+
+    def capped(self) -> AbstractContextManager[None]:
+        return self.backend.capped(None if self.limits.is_all_free else self.limits.budget)
+
+    def is_current(self, cached: CachedPlan) -> bool:
+        """Whether nothing has been learned since, which rules the plan out."""
+        return cached in self._plans
+
+    def arrange(self, cached: CachedPlan) -> None:
+        """Put every tensor where the plan wants it, if it is not there yet."""
+        if isinstance(self._attempt(cached, lambda _: None), Failure):
+            raise torch.OutOfMemoryError(
+                "Memory ran out while the optimizer's state was moved to the device."
+            )
 
     def forget_plans(self) -> None:
         self._plans.clear()
@@ -233,26 +264,29 @@ class Controller:
                 raise refusal(cached.record, f"The step still fails under the tightest plan: {failure}.")
         logger.warning("leanstep: %s; retrying the batch with: %s", failure, summary(cached.plan))
 
-    def _attempt(self, cached: CachedPlan, batch: Any, train: bool) -> StepResult | Failure:
-        hooks, measured = cached.attempts.step.hooks, cached.record.measured
-        measures = train and cached.runs < _MEASURED_STEPS
+    def _attempt(self, cached: CachedPlan, action: Callable[[CachedPlan], T]) -> T | Failure:
+        hooks = cached.attempts.step.hooks
 
-        def run(rearranges: bool) -> StepResult:
+        def run(rearranges: bool) -> Any:
             if rearranges:
                 self._arranged = None
                 hooks.arrange()
                 self._arranged, self._home = hooks, hooks.parameters[0].device
-            held = partial(held_tensors, self.workload, batch)
-            with self.backend.metered(held, measured) if measures else nullcontext():
-                return cached.attempts.run(batch, train=train)
+            return action(cached)
 
-        result = self._job.attempt(run, hooks, rearranges=not self._is_arranged_for(hooks))
-        if isinstance(result, StepResult):
-            cached.runs += 1
-            if train and self.lessons.precision == "auto":
-                self.lessons.precision = precision_of(cached.plan)
-            if measures and measured and not self.backend.is_accelerator:
-                self._check_peak(cached.record)
+        return self._job.attempt(run, hooks, rearranges=not self._is_arranged_for(hooks))  # type: ignore[return-value]
+
+    def _step(self, batch: Any, train: bool, carried: Carried | None, cached: CachedPlan) -> StepResult:
+        progress, measured = cached.attempts.step.hooks.progress, cached.record.measured
+        measures = train and cached.runs < MEASURED_STEPS
+        held, progress.carried = partial(held_tensors, self.workload, batch), carried
+        try:
+            with self.backend.metered(held, measured) if measures else nullcontext():
+                result = cached.attempts.run(batch, train=train)
+        finally:
+            progress.carried = None
+        if measures and measured and not self.backend.is_accelerator:
+            self._check_peak(cached.record)
         return result
 
     def _is_arranged_for(self, hooks: Hooks) -> bool:
@@ -271,7 +305,7 @@ class Controller:
             logger.warning("leanstep: the step took %s where %s was predicted; planning again", *words)
             self.forget_plans()
 
-    def _recover(self, cached: CachedPlan, failure: Failure, batch: Any) -> None:
+    def recover(self, cached: CachedPlan, failure: Failure, batch: Any) -> None:
         self.forget_plans()
         if failure.strategy:
             self.lessons.broke_assumption(failure, runs=cached.runs)

@@ -65,7 +65,10 @@ def check_unprepared(model: Any, optimizer: Any) -> None:
     """The plan decides how the model is wrapped, so nothing else may have."""
     wrapped = isinstance(model, nn.parallel.DistributedDataParallel) or any(
         type(thing).__name__.startswith(("FSDP", "FullySharded", "AcceleratedOptimizer"))
-        for thing in (optimizer, *(model.modules() if isinstance(model, nn.Module) else ()))
+        for thing in (
+            *(optimizer if isinstance(optimizer, list | tuple) else [optimizer]),
+            *(model.modules() if isinstance(model, nn.Module) else ()),
+        )
     )
     if wrapped:
         raise UsageError(

@@ -44,7 +44,7 @@ class Shape:
 
     def across(self, job: Job) -> "Shape":
         """The largest that any rank has, axis by axis."""
-        topic = "a training step" if self.kind[0][0] else "an evaluation step"
+        topic = "a training step" if self.trains else "an evaluation step"
         everyone = job.gather(topic, self.sizes)
         if len(everyone) == 1:
             return self
@@ -53,6 +53,10 @@ class Shape:
             return Shape((self.kind[0], kinds), sum(everyone, ()))
         tensors = zip(*everyone, strict=True)
         return Shape(self.kind, tuple(tuple(map(max, zip(*sizes, strict=True))) for sizes in tensors))
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.kind[0][0])
 
     @property
     def volume(self) -> int:
@@ -104,6 +108,9 @@ class PlanCache:
             return entry
         self._waits[rounded] += 1
         return entry if self._waits[rounded] < _PATIENCE ** (self._made[shape.kind] - 3) else None
+
+    def __contains__(self, entry: CachedPlan) -> bool:
+        return any(entry is other for other in self._entries)
 
     def add(self, entry: CachedPlan) -> None:
         self._entries = [other for other in self._entries if other.shape != entry.shape] + [entry]

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from leanstep.core.errors import StateError, UsageError
+from leanstep.runtime.optimizer_set import parts_of
 
 if TYPE_CHECKING:
     from leanstep.runtime.step import StepResult
@@ -133,7 +134,9 @@ class EpochScheduler(Callback):
     """Steps a scheduler after each epoch; one that waits for a plateau, after each validation if any."""
 
     def __init__(self, scheduler: Any, optimizer: torch.optim.Optimizer, *, validates: bool) -> None:
-        if getattr(scheduler, "optimizer", optimizer) is not optimizer or not hasattr(scheduler, "step"):
+        if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *parts_of(optimizer)) or not hasattr(
+            scheduler, "step"
+        ):
             raise UsageError("epoch_scheduler must be a scheduler built on the trainer's own optimizer.")
         self._scheduler, self._optimizer, self._validates = scheduler, optimizer, validates
         self._on_plateau = isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)

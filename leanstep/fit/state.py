@@ -17,6 +17,7 @@ from leanstep.fit import loss_modules, randomness
 from leanstep.fit.packing import pack, unpack
 from leanstep.fit.store import OPTIMIZER, TRAINING, WEIGHTS, read_state, write_state
 from leanstep.fit.weights_file import WeightsReader, can_hold, write_weights
+from leanstep.runtime.optimizer_set import OptimizerSet, parts_of
 
 # These say how an update runs on this device, and not what it computes.
 _KERNEL_CHOICES = ("foreach", "fused", "capturable")
@@ -105,6 +106,8 @@ def _generators(model: nn.Module, loss_fn: Any, device: torch.device) -> dict[st
 
 
 def _type_name(thing: Any) -> str | None:
+    if isinstance(thing, OptimizerSet):
+        return " and ".join(type(part).__name__ for part in thing.parts)
     return None if thing is None else type(thing).__name__
 
 
@@ -234,16 +237,26 @@ def _load_model(model: nn.Module, targets: dict[str, Any], reader: WeightsReader
 
 
 def _load_optimizer(optimizer: Optimizer, file: IO[bytes]) -> None:
-    has_own_loading = type(optimizer).load_state_dict is not Optimizer.load_state_dict
-    if not has_own_loading:
-        optimizer.state.clear()  # before reading, so that the state is never held twice
+    parts = parts_of(optimizer)
+    for part in parts:
+        if not _has_own_loading(part):
+            part.state.clear()  # before reading, so that the state is never held twice
     saved = _read_plain(file)
+    for part, state in zip(parts, saved["parts"] if len(parts) > 1 else [saved], strict=True):
+        _load_part(part, state)
+
+
+def _has_own_loading(optimizer: Optimizer) -> bool:
+    return type(optimizer).load_state_dict is not Optimizer.load_state_dict
+
+
+def _load_part(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for group, now in zip(saved.get("param_groups", []), optimizer.param_groups, strict=False):
         group.update({key: now[key] for key in _KERNEL_CHOICES if key in now})
         for key, value in group.items():
             if isinstance(value, torch.Tensor) and isinstance(now.get(key), torch.Tensor):
                 group[key] = value.to(now[key].device)  # a learning rate given as a tensor
-    if has_own_loading:
+    if _has_own_loading(optimizer):
         optimizer.load_state_dict(saved)
         return
     # Given the state, load_state_dict would move it to each parameter's device and cast it to its type.

@@ -30,8 +30,13 @@ class Estimator:
         self._estimates: dict[Plan, Outcome] = {}
         self._obstacles: dict[str, str] = {}
         # Collectives are not estimated, and a measured step cannot be taken apart.
-        self.is_usable = self._analysis.ranks == 1 and predictor.context.source == "predicted"
-        self.is_usable &= predictor.train  # evaluation has few plans, and no backward pass to take apart
+        self._is_usable = self._analysis.ranks == 1 and predictor.context.source == "predicted"
+        self._is_usable &= predictor.train  # evaluation has few plans, and no backward pass to take apart
+
+    @property
+    def is_usable(self) -> bool:
+        """Only a step with one backward pass can be taken apart."""
+        return self._is_usable and not self._analysis.profile.has_own_backward
 
     def add(self, plan: Plan, recording: Lifetimes) -> None:
         self._recordings.setdefault(plan, {})[1.0] = recording

@@ -53,9 +53,11 @@ class Planner:
     def _runs_without_data(self) -> bool:
         """Tell from the profile, which every plan needs, so that the baseline can wait until it is needed."""
         analysis = self.predictor.analysis
-        if why_measured(self.hardware) or self._traits.unsliceable or not self.estimator.is_usable:
+        if why_measured(self.hardware) or self._traits.unsliceable:
             return False
         try:
+            if not self.estimator.is_usable:
+                return False
             obstacles = [strategy.obstacle(analysis) for strategy in strategies_of(self.base)]
             return not any(obstacles) and bool(analysis.profile.gradient_order)
         except Exception as error:

@@ -1,7 +1,8 @@
 """Run a step so that a failure leaves everything as it was, or says that it could not."""
 
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from leanstep.core.faults import PlanViolation, first_sentence, is_out_of_memory
 from leanstep.runtime.iterators import Replay, rewindable
 from leanstep.runtime.snapshot import ALWAYS_COPIED, Effects, Snapshot, SnapshotScope, can_copy
 from leanstep.runtime.step import Step, StepResult
+
+T = TypeVar("T")
 
 
 class _InterruptedByUserError(UpdateInterruptedError, KeyboardInterrupt):
@@ -34,16 +37,21 @@ class Attempts:
         return SnapshotScope(self.step.passes.reach, self._effects, device, follows=self._is_guarded)
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
+        self.step.hooks.progress.updater = None
+        return self.guarded(batch, partial(self.step.run if train else self.step.evaluate, batch))
+
+    def guarded(self, batch: Any, action: Callable[[], T], arguments: Sequence[Any] = ()) -> T:
+        """Call `action`, which is the step or a part of it. It may also change the objects in `arguments`."""
         scope, progress = self._scope, self.step.hooks.progress
         scope.catch_up()
         with rewindable(scope.reach.iterators, self._replays):
-            progress.updater, progress.snapshot = None, Snapshot(scope, only=True)
+            progress.snapshot = Snapshot(scope, arguments, only=True)
             try:
-                return self._run(batch, progress.snapshot, train)
+                return self._run(batch, action, progress.snapshot)
             finally:
                 progress.snapshot = None
 
-    def _run(self, batch: Any, snapshot: Snapshot, train: bool) -> StepResult:
+    def _run(self, batch: Any, action: Callable[[], T], snapshot: Snapshot) -> T:
         step = self.step
         inputs = [t for t in trees.tensors_in(batch) if t.device == step.hooks.backend.device and can_copy(t)]
         small = self._is_guarded and sum(map(size_of, inputs)) <= ALWAYS_COPIED
@@ -52,7 +60,7 @@ class Attempts:
         watched = [] if self._changes_batch or small else inputs
         versions = list(map(_torch.version, watched))
         try:
-            result = step.run(batch) if train else step.evaluate(batch)
+            result = action()
         except BaseException as error:
             if step.hooks.progress.has_updated and not isinstance(error, UpdateInterruptedError | SystemExit):
                 raise _interrupted(error) from (None if _is_retried(error) else error)

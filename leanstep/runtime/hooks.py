@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cached_property
@@ -48,6 +49,7 @@ class Progress:
     updater: Updater | None = None
     own_backward: bool = False  # the loss's backward pass is running, and not one started inside the loss
     final_backward: bool = False  # and no other will follow before the update
+    between_calls: bool = False  # a replayed loop is at its own code, where no recorder runs in training
     backward_id: int = -1  # of the final one
     snapshot: Snapshot | None = None  # what a retry goes back to
     # For each call that is yet to be recomputed, the tensors that it can read. No update may touch them.
@@ -59,6 +61,14 @@ class Progress:
     def has_updated(self) -> bool:
         """Some weight has changed, so the step cannot be taken back."""
         return self.updater is not None and self.updater.started
+
+
+# For a loss function that replays a loop, and so has backward passes of its own.
+running_progress: ContextVar[Progress] = ContextVar("running_progress")
+
+
+def between_calls() -> bool:
+    return (progress := running_progress.get(None)) is not None and progress.between_calls
 
 
 class Hooks:
@@ -76,6 +86,7 @@ class Hooks:
         self.around_forward: list[Scope] = []
         # Given what the loss returned, these give it back with ordinary tensors for their stand-ins.
         self.after_loss: list[Callable[[Any], Any]] = []
+        self.before_own_update: list[Callable[[], None]] = []  # of a loop, which may still hold stand-ins
         self.wrappers: dict[Block, list[Wrapper]] = {}
         self.has_modes = False  # something sees every operator
         self.eager = Eager()
@@ -139,11 +150,14 @@ class Hooks:
         ):
             yield
 
-    def begin_step(self) -> Updater:
-        """Check the plan's assumptions, and return the updater that will take this step's gradients."""
+    def check_assumptions(self) -> None:
         for strategy, what, observe, planned in () if tracer.simulated() else self._assumptions:
             if observe() != planned:
                 raise PlanViolation(strategy, f"{what} have changed")
+
+    def begin_step(self) -> Updater:
+        """Check the plan's assumptions, and return the updater that will take this step's gradients."""
+        self.check_assumptions()
         self.progress.updater = self.make_updater(
             self.optimizer, self.backend, self.update, self.placement, self.traits
         )

@@ -31,7 +31,40 @@ class OptimizerSet(Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for part in self.parts:
-            part.zero_grad(set_to_none)
+            part.zero_grad() if set_to_none else part.zero_grad(set_to_none)
+
+    def __getitem__(self, index: int) -> Optimizer:
+        return self.parts[index]
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __repr__(self) -> str:
+        return repr(self.parts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for part, state in zip(self.parts, state_dict["parts"], strict=True):
+            part.load_state_dict(state)
+
+
+class SchedulerSet(list[Any]):
+    """Several schedulers that are stepped together."""
+
+    def step(self) -> None:
+        for scheduler in self:
+            scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [(type(scheduler).__name__, scheduler.state_dict()) for scheduler in self]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        for scheduler, (name, state) in zip(self, state_dict["parts"], strict=True):
+            if name != type(scheduler).__name__:
+                raise ValueError(f"a {name} was saved in the place of the {type(scheduler).__name__}")
+            scheduler.load_state_dict(state)
 
 
 class _States(MutableMapping[Tensor, Any]):
@@ -69,3 +102,18 @@ class _States(MutableMapping[Tensor, Any]):
 def parts_of(optimizer: Optimizer) -> list[Optimizer]:
     """The user's own optimizers."""
     return optimizer.parts if isinstance(optimizer, OptimizerSet) else [optimizer]
+
+
+def joined(optimizers: Any) -> Any:
+    """One optimizer for a list of them. Anything else is returned as it is."""
+    if not isinstance(optimizers, list | tuple):
+        return optimizers
+    if not optimizers:
+        raise UsageError("The list of optimizers is empty. Pass one or more.")
+    for other in (part for part in optimizers if not isinstance(part, Optimizer)):
+        raise UsageError(
+            f"The list of optimizers holds a {type(other).__name__}. "
+            "Pass built ones, such as torch.optim.AdamW(model.parameters())."
+        )
+    parts = [part for optimizer in optimizers for part in parts_of(optimizer)]
+    return parts[0] if len(parts) == 1 else OptimizerSet(parts)

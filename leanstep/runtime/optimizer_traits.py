@@ -120,6 +120,9 @@ def _worst(found: list[OptimizerTraits]) -> OptimizerTraits:
     return replace(
         worst,
         fusable=all(t.fusable for t in found),
+        state_copies=max(t.state_copies for t in found),
+        shared_temporaries=max(t.shared_temporaries for t in found),
+        single_temporaries=max(t.single_temporaries for t in found),
         opaque=any(t.opaque for t in found),
         has_hooks=any(t.has_hooks for t in found),
     )

@@ -11,7 +11,7 @@ from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.errors import UsageError
 from leanstep.core.frames import call_user
-from leanstep.runtime.hooks import Hooks, entered
+from leanstep.runtime.hooks import Hooks, entered, running_progress
 from leanstep.runtime.reach import Reach
 from leanstep.runtime.workload import LossFn
 
@@ -41,7 +41,11 @@ class Passes:
         for begin in self.hooks.before_forward:
             begin(batch)
         with entered(self.hooks.around_forward), watcher:
-            result = call_user(self._loss_fn, self.hooks.model, batch)
+            outer = running_progress.set(self.hooks.progress)
+            try:
+                result = call_user(self._loss_fn, self.hooks.model, batch)
+            finally:
+                running_progress.reset(outer)
             for finish in self.hooks.after_loss:
                 result = finish(result)
             loss, outputs = split_result(result)

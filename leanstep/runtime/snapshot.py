@@ -41,9 +41,8 @@ def can_copy(tensor: Tensor) -> bool:
 
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies, in one kernel for each run of tensors of one type."""
-    copies = [torch.empty_like(tensor, requires_grad=False) for tensor in tensors]
-    twins = dict(zip(tensors, copies, strict=True))
-    with torch.no_grad():
+    with torch.no_grad(), _torch.no_function_modes():  # tiling would put the copies off
+        twins = {tensor: torch.empty_like(tensor, requires_grad=False) for tensor in tensors}
         for group in _torch.by_kind(list(twins)):
             _torch.copy_all([twins[tensor] for tensor in group], group)
     return [twins[tensor] for tensor in tensors]

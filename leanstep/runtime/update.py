@@ -123,10 +123,15 @@ class Updater:
             return
         for part in parts_of(self.optimizer):
             _torch.run_step_pre_hooks(part)
-        self._flush()
         # Each gradient is freed with its weight's update, unless a hook is yet to see it.
-        hooked = self.traits.has_hooks or has_step_hooks(self.optimizer)
-        gradients = [(p, p.grad) for p in self._groups if p.grad is not None] if hooked else []
+        self.step_in_parts(keep_gradients=self.traits.has_hooks or has_step_hooks(self.optimizer))
+        for part in parts_of(self.optimizer):
+            _torch.run_step_post_hooks(part)
+
+    def step_in_parts(self, *, keep_gradients: bool) -> None:
+        """The update itself, without the optimizer's hooks."""
+        self._flush()
+        gradients = [(p, p.grad) for p in self._groups if p.grad is not None] if keep_gradients else []
         accept = self._accept if self.settings.fused else self.take  # fused needs no temporaries
         for parameter in self._groups:
             if parameter.grad is not None:
@@ -135,8 +140,6 @@ class Updater:
         self.release()
         for parameter, gradient in gradients:
             parameter.grad = gradient
-        for part in parts_of(self.optimizer):
-            _torch.run_step_post_hooks(part)
 
     def release(self) -> None:
         self.in_flight.drain()

@@ -9,6 +9,7 @@ from torch import nn
 
 from leanstep import _torch
 from leanstep.core.errors import UsageError
+from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.quantized import awaits_quantization
 from leanstep.runtime.reach import Reach
 
@@ -61,7 +62,7 @@ def checked(workload: Workload) -> Workload:
             f"The optimizer is a {type(optimizer).__name__}. "
             "Pass a built one, such as torch.optim.AdamW(model.parameters())."
         )
-    if isinstance(optimizer, torch.optim.LBFGS):
+    if any(isinstance(part, torch.optim.LBFGS) for part in parts_of(optimizer)):
         raise UsageError(
             "LBFGS runs the step itself through a closure, so it cannot be planned. Use another optimizer."
         )

@@ -136,7 +136,8 @@ class _OffloadManager:
             for stored in self._storages:
                 self.backend.wait(stored.arrived)
                 stored.returned = None
-                self._free[len(stored.host)].append(stored.host)
+                if not stored.views:  # or a graph may still ask for it
+                    self._free[len(stored.host)].append(stored.host)
             self._storages, self._leaving, self._latest = [], {}, None
 
     def run(self, forward: Forward, sends: bool, /, *args: Any, **kwargs: Any) -> Any:

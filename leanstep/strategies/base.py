@@ -68,6 +68,11 @@ class Strategy:
         return ()
 
     @classmethod
+    def precaution(cls, analysis: Analysis, room: int) -> Self | None:
+        """The setting for a call whose loop has not been seen yet, and may need much more memory."""
+        return None
+
+    @classmethod
     def requested(cls, options: Options) -> Self | None:
         """The setting that the user's own loop would have, if any."""
         return None
@@ -176,6 +181,7 @@ def require_parts(analysis: Analysis) -> None:
 
 
 def require_slices(analysis: Analysis) -> None:
+    """The update must be able to run on some of a parameter's rows."""
     if analysis.traits.unsliceable:
         raise Declined(f"{analysis.traits.unsliceable}.", "rejected")
 

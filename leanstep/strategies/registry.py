@@ -83,6 +83,16 @@ def precision_of(plan: Plan) -> str:
     return next((s.dtype for s in strategies_of(plan) if isinstance(s, MixedPrecision)), "no")
 
 
+def agreed_precision(asked: str, given: Plan | None) -> str:
+    """The precision to run in, where the user may have given both a precision and a plan."""
+    if given is None:
+        return asked
+    planned = precision_of(given)
+    if planned != "no" and asked not in ("auto", planned):
+        raise UsageError(f"The plan uses {planned}, but mixed_precision is {asked!r}. Change one of them.")
+    return planned if asked == "auto" else asked
+
+
 def halved(plan: Plan) -> Plan:
     """The plan, with the batch in two micro-batches."""
     return plan.using(GradientAccumulation.name, GradientAccumulation(pieces=2).settings())

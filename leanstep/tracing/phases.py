@@ -74,6 +74,10 @@ class PhaseDetector:
     def before_backward(self, outputs: Sequence[Tensor]) -> None:
         """Look at the losses, while the forward phase still lasts."""
 
+    def run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Make a backward pass, as `run(losses, gradients, retain_graph, create_graph, inputs, ...)`."""
+        return run(*args, **kwargs)
+
     def after_backward(self) -> None:
         """Note the end of a backward pass that did not fail."""
 
@@ -101,7 +105,7 @@ class PhaseDetector:
         with self.inside():
             self.before_backward(outputs)
             self.enter("backward")
-            result = real(*args, accumulate_grad=accumulate_grad, **kwargs)
+            result = self.run_backward(real, *args, accumulate_grad=accumulate_grad, **kwargs)
         self.after_backward()
         return result
 

@@ -19,7 +19,7 @@ from leanstep.core import tracer
 from leanstep.core.faults import PlanViolation
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.generators import RandomState, torch_generators
-from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.hooks import Hooks, between_calls
 from leanstep.strategies.recomputation.blocks import without_autocast_cache
 from leanstep.strategies.recomputation.segments import (
     Diverged,
@@ -97,7 +97,6 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         self._is_paused = False
 
     def stop(self) -> None:
-        self._saves_left = 0
         self._end_segment()
         for segment in reversed(self._segments):
             segment.prune()
@@ -126,7 +125,7 @@ class OperatorRecorder(_torch.TorchDispatchMode):
         with self._paused():
             if link := self._link(tensor):
                 return partial(_if_unwritten, link, link.value.writes)
-            value = self._open_value(tensor) if self._saves_left >= 0 else None
+            value = self._open_value(tensor) if self._saves_left >= 0 and not between_calls() else None
             if value is None or value.is_blank:
                 self._hand_over(tensor)
                 return partial(_unchanged, tensor.detach(), _torch.version(tensor))

@@ -28,6 +28,7 @@ _SEGMENT_RATIOS = (2, 3, 5, 8, 12, 20, 32)
 _NESTED_RATIOS = (1, 2, 3, 5, 8)
 _SAVES_OF_A_DEEP_CHAIN = 64
 _SHARES = 16
+_UNSEEN_CALLS = 16  # a loop is taken to hold no more than this many forward passes at once
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,12 @@ class ActivationCheckpointing(Strategy):
         if self.segment_ratio is not None:
             return ""
         return next(filter(None, map(analysis.partitioner.obstacle, self._blocks(analysis))), "")
+
+    @classmethod
+    def precaution(cls, analysis: Analysis, room: int) -> Self | None:
+        if analysis.profile.peak_bytes + _UNSEEN_CALLS * analysis.partitioner.total <= room:
+            return None
+        return cls.candidates(analysis)[0][-1]
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         if self.segment_ratio is not None:

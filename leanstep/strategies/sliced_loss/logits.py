@@ -1,7 +1,8 @@
 """Logits that are not computed unless something asks for more of them than one number a row."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import ref
@@ -14,6 +15,7 @@ from leanstep.core import trees
 from leanstep.core.faults import PlanViolation
 from leanstep.core.frames import Line, caller_line
 from leanstep.runtime.normalisers import LABEL_LOSSES, loss_arguments
+from leanstep.strategies.recomputation.blocks import without_autocast_cache
 from leanstep.strategies.sliced_loss import results
 from leanstep.strategies.sliced_loss.kernel import Curve
 from leanstep.strategies.sliced_loss.results import Head, Logits
@@ -36,7 +38,7 @@ _ATTRIBUTES = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class HeadCall:
     """What the logits of one call of the head share with all that is made from them."""
 
@@ -46,6 +48,31 @@ class HeadCall:
     computed_for: str = ""  # the first use that needed the logits themselves
     line: Line = (None, 0)  # of that use
     members: list[Callable[[], "LazyLogits | None"]] = field(default_factory=list)
+    _old: dict[Tensor, Tensor] = field(default_factory=dict)  # the weights' values, once they are updated
+
+    def is_held(self) -> bool:
+        return not self.computed_for and any(member() is not None for member in self.members)
+
+    def trained(self) -> list[Tensor]:
+        """The head's weights that an update would change, unless they have been changed already."""
+        own = [(x, version) for x, version in self.versions if x is self.head.weight or x is self.head.bias]
+        return [x for x, version in own if x.requires_grad and _torch.version(x) == version]
+
+    def keep(self, old: dict[Tensor, Tensor]) -> None:
+        self._old, self.versions = old, [pair for pair in self.versions if pair[0] not in old]
+
+    @contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        """Inside, the head has the weights that it was called with."""
+        old, self._old = self._old, {}
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "_old", old)
+            for weight, values in old.items():
+                undo.callback(setattr, weight, "data", weight.data)
+                weight.data = values.to(weight.device)
+            if old:
+                undo.enter_context(without_autocast_cache())
+            yield
 
     def check_unchanged(self) -> None:
         if any(_torch.version(tensor) != version for tensor, version in self.versions):
@@ -86,7 +113,8 @@ class LazyLogits(Tensor):
             call.check_unchanged()
             call.computed_for, call.line = purpose, caller_line()
             for member in [member for reference in call.members if (member := reference()) is not None]:
-                with torch.set_grad_enabled(call.recording):  # a metric may ask first, and the loss later
+                # A metric may ask first, and the loss later.
+                with torch.set_grad_enabled(call.recording), call.as_it_was():
                     member.computed = member.compute()
         assert self.computed is not None
         return self.computed
@@ -99,7 +127,8 @@ class LazyLogits(Tensor):
                 return func(*args, **kwargs)
         found = [leaf for leaf in trees.leaves((args, kwargs)).values() if isinstance(leaf, cls)]
         if len(found) == 1 and not found[0].call.computed_for:
-            result = _without_logits(found[0], func, name, args, kwargs)
+            with found[0].call.as_it_was():
+                result = _without_logits(found[0], func, name, args, kwargs)
             if result is not None:
                 return result
         args, kwargs = trees.map_leaves(

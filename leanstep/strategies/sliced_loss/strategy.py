@@ -27,6 +27,7 @@ from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.sliced_loss.kernel import Lookup, Slices
 from leanstep.strategies.sliced_loss.logits import HeadCall, LazyLogits, autocast_now
+from leanstep.strategies.sliced_loss.old_weights import OldWeights
 from leanstep.strategies.sliced_loss.results import Head, Logits
 from leanstep.strategies.tiling.deferred import Deferred, with_values
 from leanstep.units import format_size
@@ -115,9 +116,9 @@ def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tenso
 
 
 class _Heads(CallMode):
-    def __init__(self, weights: set[Tensor], slices: Slices, heads: list[HeadCall] | None = None) -> None:
+    def __init__(self, weights: set[Tensor], slices: Slices, note: Callable[[HeadCall], None]) -> None:
         super().__init__()
-        self._weights, self._slices, self._heads = weights, slices, heads
+        self._weights, self._slices, self._note = weights, slices, note
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -134,8 +135,7 @@ class _Heads(CallMode):
         dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
         head = Head(weight, bias, replace(self._slices, dtype=dtype))
         call = HeadCall(head, [(x, _torch.version(x)) for x in (hidden, weight, bias) if x is not None])
-        if self._heads is not None:
-            self._heads.append(call)
+        self._note(call)
 
         def compute() -> Tensor:
             with scope(), _torch.no_function_modes():
@@ -165,9 +165,13 @@ def _install(
     sink = weakly(_gradient_sink, hooks, tied)
     fuse = hooks.eager.compiled if Resource.OPERATORS in hooks.claims else None
     slices = Slices(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse)
+    old = OldWeights(hooks.backend)
+    hooks.before_own_update.append(old.before_update)
 
     def mode() -> _Heads:
-        return _Heads(hooks.reducer.in_use(pattern.weights), slices, heads)
+        return _Heads(
+            hooks.reducer.in_use(pattern.weights), slices, old.note if heads is None else heads.append
+        )
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with mode():

@@ -30,6 +30,7 @@ _LARGE_TENSORS_IN_A_TILE = 64  # a tensor smaller than this share of a tile star
 _FEWEST_ROWS = 8  # for tiles along the batch to save more than recomputed blocks do
 _WORTH_TILING = 0.05  # of the weights' size
 _TILES_TO_VERIFY, _TILES_TO_RECORD = 3, 8
+_UNSEEN_PAIRS = 4  # matrices that a contrastive loss holds at once
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ class Tiling(Strategy):
             return [[replace(s, keep_draws=analysis.profile.draws_random or None) for s in family]]
         other = cls._family(analysis, across_blocks=not _has_many_whole_rows(analysis))
         return [other] if analysis.blocks else ()
+
+    @classmethod
+    def precaution(cls, analysis: Analysis, room: int) -> Self | None:
+        """The loss may compare every row with every other."""
+        if _UNSEEN_PAIRS * 4 * _rows(analysis) ** 2 <= room or cls().obstacle(analysis):
+            return None
+        return cls(max(room // 4, _SMALLEST_TILE), keep_draws=True)
 
     @classmethod
     def _family(cls, analysis: Analysis, *, across_blocks: bool) -> list[Self]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from leanstep import DoesNotFitError, LeanTrainer, UsageError
+from leanstep import DoesNotFitError, LeanTrainer, UsageError, attach
 from tests.plain import resident
 from tests.profiled import profiled_peak
 
@@ -78,15 +78,18 @@ class Run:
         return max((float((a - b).norm() / (b.norm() + 1e-30)) for a, b in pairs), default=0.0)
 
 
-def train(case, budget=None, **options):
-    """Without a budget, by the plain loop."""
+def train(case, budget=None, *, attached=False, **options):
+    """Without a budget, by the plain loop. That is also the loop that is `attached`."""
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
     job, run = case(), Run()
     batches, start = [job.batch(step) for step in range(STEPS)], flat(job.model.parameters())
     step = job.plain_step
-    if budget:
-        options |= {"device": "cpu", "mixed_precision": "no", **job.options}
+    options |= {"device": "cpu", "mixed_precision": "no"}
+    if attached:
+        lean = attach(job.model, job.optimizer, budget, **options)
+    elif budget:
+        options |= job.options
         step = LeanTrainer(job.model, job.optimizer, job.loss, budget, **options).step
     try:
         for number, batch in enumerate(batches, 1):
@@ -103,4 +106,7 @@ def train(case, budget=None, **options):
             )
     except (DoesNotFitError, UsageError) as refusal:
         run.refusal = refusal
+    finally:
+        if attached:
+            lean.close()
     return run

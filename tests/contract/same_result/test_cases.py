@@ -62,6 +62,11 @@ def test_exact_in_three_fifths_of_the_peak(case):
     assert_same(case, train(case, int(0.6 * plain(case).peak)))
 
 
+@pytest.mark.parametrize("case", UNSPLITTABLE + OTHERS, ids=name)
+def test_exact_in_an_attached_loop(case):
+    assert_same(case, train(case, AMPLE, attached=True, plan=RECOMPUTE))
+
+
 @pytest.mark.parametrize("case", UNSPLITTABLE, ids=name)
 def test_no_wrong_update_in_a_fifth_of_the_peak(case):
     assert train(case, plain(case).peak // 5).error(plain(case)) < TOLERANCE

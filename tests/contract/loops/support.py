@@ -1,0 +1,53 @@
+"""Run the same training with and without leanstep, and compare all that can be seen of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tests.profiled import profiled_peak
+
+
+@dataclass
+class Seen:
+    log: list = field(default_factory=list)
+    start: dict = field(default_factory=dict)
+    end: dict = field(default_factory=dict)
+    peak: int = 0
+    lean: Any = None
+
+    def watch(self, model, train):
+        """Train, and note the weights and the peak. The peak covers planning and the first step too."""
+        self.start = {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+        resident = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        self.peak = resident + profiled_peak(train)
+        self.end = {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+        return self
+
+    def strategies(self):
+        return set(self.lean.report().plan["strategies"])
+
+    def assert_same(self, other, tolerance=1e-3):
+        def distance(a, b):
+            return sum(float((a[name].double() - b[name].double()).square().sum()) for name in a) ** 0.5
+
+        assert list(self.end) == list(other.end)
+        assert distance(self.end, other.end) < tolerance * distance(self.end, self.start)
+        assert self.log
+        torch.testing.assert_close(_numbers(other.log), _numbers(self.log), rtol=tolerance, atol=1e-6)
+
+
+def _numbers(log):
+    return torch.utils._pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().double(), log)
+
+
+def in_half(train, tolerance=1e-3):
+    """`train(budget)` returns what was seen, and a budget of None means without leanstep."""
+    torch.manual_seed(0)
+    stock = train(None)
+    torch.manual_seed(0)
+    lean = train(stock.peak // 2)
+    stock.assert_same(lean, tolerance)
+    assert lean.peak <= stock.peak // 2
+    return lean
