@@ -278,8 +278,9 @@ class _Watcher(_torch.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags:
             named = _torch.named_arguments(op, args, kwargs)
             profile.draws_random |= named.get("dropout_p", named.get("dropout")) != 0
-        for tensor in outputs:
+        for tensor in (*inputs, *outputs):
             profile.dimensions.update(tensor.shape if not tensor.is_nested else ())
+        for tensor in outputs:
             fresh = name == "lift_fresh"  # torch.tensor(...), made where no mode sees it
             if ((number := self.number(tensor)) not in numbers or fresh) and number >= 0:
                 profile.sizes[number] = tensor.untyped_storage().nbytes()

@@ -111,6 +111,8 @@ class RowTrace(_torch.TorchDispatchMode):
         self._written.update(_storages(flat_tensors(*_torch.written_arguments(op, args, kwargs))))
         if name in _MASKED and tags:
             args = self._selecting_all(name, args)
+        if name == "as_strided" and _moves_nothing(*args, **kwargs):
+            name = "alias"
         result = op(*args, **kwargs)
         if name in _READS:
             tag = next(iter(tags.values()), None)
@@ -260,6 +262,13 @@ def _keeps_agreeing(use: Use, tags: dict[Tensor, Tag]) -> bool:
     )
     numbers = [tensor for tensor in tags if tensor.dtype != torch.bool]
     return acts_alone and len(numbers) <= 1 and all(map(agrees, tags.values()))
+
+
+def _moves_nothing(tensor: Tensor, size: list[int], stride: list[int], storage_offset: Any = None) -> bool:
+    """Whether `as_strided` changes only the strides of axes of length one, as pooling does."""
+    if list(tensor.shape) != list(size) or storage_offset not in (None, tensor.storage_offset()):
+        return False
+    return all(n == 1 or old == new for n, old, new in zip(size, tensor.stride(), stride, strict=True))
 
 
 def _is_zero(value: Any) -> bool:
