@@ -6,8 +6,10 @@ Each program changes its behaviour at a random step. tests/programs makes them, 
 """
 
 import argparse
+import gc
 import logging
 import multiprocessing
+import os
 import sys
 import warnings
 from collections import Counter
@@ -23,7 +25,7 @@ from tests.programs.compare import Recipe, check
 
 
 def checked(seed):
-    return seed, check(seed)
+    return seed, check(Recipe.of(seed))
 
 
 def main():
@@ -33,13 +35,18 @@ def main():
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--all", action="store_true", help="print every program")
     options = parser.parse_args()
+    os.environ |= {"LEANSTEP_STRICT": "1", "LEANSTEP_CACHE": "0", "CUDA_VISIBLE_DEVICES": ""}
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.getLogger("leanstep").setLevel(logging.ERROR)
     print(f"leanstep from {Path(leanstep.__file__).parent}", flush=True)
     verdicts = Counter()
+    checked(options.first)  # so that the processes share what it imports
+    gc.freeze()
     with multiprocessing.get_context("fork").Pool(options.processes) as pool:
-        for seed, outcome in pool.imap(checked, range(options.first, options.first + options.count)):
+        for seed, outcome in pool.imap_unordered(
+            checked, range(options.first, options.first + options.count)
+        ):
             verdicts[outcome.verdict] += 1
             if outcome.is_fault or options.all:
                 print(f"{outcome.verdict:8}{Recipe.of(seed)}. {outcome.detail}", flush=True)

@@ -56,8 +56,7 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def graph_leaves(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors whose gradients a backward pass from `outputs` adds to."""
+def _nodes_behind(outputs: Iterable[torch.Tensor]) -> list[Any]:
     nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
     seen = set(nodes)
     for node in nodes:
@@ -65,4 +64,19 @@ def graph_leaves(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
             if child is not None and child not in seen:
                 seen.add(child)
                 nodes.append(child)
-    return [leaf for node in nodes if (leaf := getattr(node, "variable", None)) is not None]
+    return nodes
+
+
+def graph_leaves(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The tensors whose gradients a backward pass from `outputs` adds to."""
+    return [leaf for node in _nodes_behind(outputs) if (leaf := getattr(node, "variable", None)) is not None]
+
+
+def custom_nodes(loss: torch.Tensor) -> list[tuple[Any, type]]:
+    """Each node of the graph that belongs to a `torch.autograd.Function`, with that class."""
+    return [(node, node._forward_cls) for node in _nodes_behind([loss]) if hasattr(node, "_forward_cls")]
+
+
+def gradients_for(node: Any, device: torch.device) -> list[torch.Tensor]:
+    """Tensors like those that the node gets in the backward pass."""
+    return [torch.ones(m.shape, dtype=m.dtype, device=device) for m in node._input_metadata]

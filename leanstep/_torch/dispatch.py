@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils import _device
+from torch.utils import _device, _python_dispatch
 from torch.utils._device import DeviceContext as DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -30,6 +30,14 @@ def unobserved() -> Iterator[None]:
 
 def below_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_AUTOCAST_CPU)
+
+
+def function_modes() -> list[Any]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def dispatch_modes() -> list[Any]:
+    return list(_python_dispatch._get_current_dispatch_mode_stack())
 
 
 def function_mode_is_active(mode: Any) -> bool:

@@ -109,13 +109,15 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
     random = RandomState(outside_torch(reach.generators))
     fired: Counter[Tensor] = Counter()
     hooked = _with_hooks(model)  # a hook may remove itself
+    is_watched = _torch.has_backward_hooks(reach.modules, run.hooks.parameters)  # it may read any gradient
 
     def on_gradient(parameter: Tensor) -> None:
         fired[parameter] += 1
         profile.has_own_backward |= not watcher.finished
         if parameter.grad is not None and parameter.grad.is_sparse:
             profile.sparse_gradients.add(parameter)
-        parameter.grad = None
+        if not is_watched:
+            parameter.grad = None
 
     hooks = [
         p.register_post_accumulate_grad_hook(on_gradient) for p in run.hooks.parameters if p.requires_grad
@@ -136,7 +138,7 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
     profile.gradient_order = list(fired)
     profile.hooked = {p for p in run.hooks.parameters if any(_torch.gradient_hooks([p]))}
     profile.has_backward_hooks = _torch.has_backward_hooks({*reach.modules, *model.modules()}, profile.hooked)
-    profile.written |= {change.name for change in changes if change.after is change.home}
+    profile.written |= {change.name for change in changes if change.after is change.home} | reach.stored()
     profile.moves_state = any(isinstance(change.after, Tensor | nn.Module) for change in changes)
     profile.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
     profile.changes_batch = any(watcher.number(t) in profile.writes for t in trees.tensors_in(run.batch))

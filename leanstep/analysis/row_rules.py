@@ -299,7 +299,7 @@ class RowRules:
             return self._carried(use, output, positions=positions, run=tag.run if same else None)
         if name in ("select", "unbind"):
             return Mixed(use.mixes("handles the rows one by one").reason, certain=False, agrees=True)
-        if name in _ORDERINGS and output.shape == source.shape:
+        if name in _ORDERINGS and output.shape == source.shape and not output.is_floating_point():
             doubt = use.doubt or f"{name} {use.where} reorders the rows"
             return self._carried(use, output, positions=output.dtype == torch.long, doubt=doubt, run=None)
         if name in _INDEXED or name.startswith("scatter"):

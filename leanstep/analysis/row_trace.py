@@ -15,12 +15,14 @@ from leanstep.analysis.readings import Readings
 from leanstep.analysis.row_rules import RowRules, Use
 from leanstep.analysis.tags import NOTHING, Mixed, Rows, Tag, Total, counted_at
 from leanstep.analysis.total_rules import TotalRules
-from leanstep.core.frames import Line, where
+from leanstep.core.frames import Line, caller_line, where
 from leanstep.core.reasons import Code
 from leanstep.core.trees import flat_tensors
-from leanstep.runtime.code_path import SIZES
+from leanstep.runtime.bytecode import is_users_code
+from leanstep.runtime.code_path import LOOKS, NODES, SIZES
 from leanstep.runtime.normalisers import LABEL_LOSSES, NormaliserCapture, loss_arguments
 
+UsersCall = tuple[Any, Any, int]  # a function of torch's, and the line of the user's that calls it
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
 _EXPORTS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
 _GRADIENT_HOOKS = frozenset({Tensor.register_hook, Tensor.retain_grad})
@@ -280,17 +282,40 @@ def _storages(tensors: list[Any]) -> list[Any]:
     return [_torch.untransformed(tensor).untyped_storage() for tensor in plain]
 
 
+class UsersCalls(torch.overrides.TorchFunctionMode):
+    """Notes the same calls as a trace does, and costs far less."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: set[UsersCall] = set()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func not in LOOKS and is_users_code((line := caller_line())[0]):
+            self.made.add((func, *line))
+        return func(*args, **(kwargs or {}))
+
+
 class _Calls(NormaliserCapture):
     """The calls that are easier to judge whole than by the operators that they break into."""
 
     def __init__(self, trace: RowTrace) -> None:
         super().__init__(())
         self._trace = trace
+        self.made: set[UsersCall] = set()
+        self.reads_size = False  # the user's code has looked at the size of something that has rows
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        trace = self._trace
+        trace, (code, number) = self._trace, caller_line()
+        if code is not None and is_users_code(code):
+            if func not in LOOKS:
+                self.made.add((func, code, number))
+            self.reads_size |= func in SIZES and not args[0].is_nested and bool(trace.rules.axes(args[0]))
+            if func in NODES and not {"register_hook", "register_prehook"}.isdisjoint(code.co_names):
+                trace.obstacles.append(f"the gradient hook {where()} would see each micro-batch on its own")
         if func in _EXPORTS and (tag := trace.tag_of(args[0])) is not None:
             trace.note_export(tag)
         elif func in _GRADIENT_HOOKS:

@@ -9,13 +9,16 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from leanstep import _torch
 from leanstep.analysis.axes import axes_of_parts, guess_axes, lists_in
 from leanstep.analysis.branches import Altered, with_branches
 from leanstep.analysis.dry_run import DryRun, DryRuns
+from leanstep.analysis.own_gradients import objection_to
 from leanstep.analysis.profile import ForwardProfile
 from leanstep.analysis.readings import Readings
-from leanstep.analysis.row_trace import RowTrace
+from leanstep.analysis.row_trace import RowTrace, UsersCall, UsersCalls
 from leanstep.analysis.state import StateChanges, StateWatch, changes_each_pass
 from leanstep.analysis.tags import Mixed, Rows, Tag, Total
 from leanstep.core import trees
@@ -23,6 +26,7 @@ from leanstep.core.errors import TraceTooLongError, UsageError
 from leanstep.core.faults import tolerate
 from leanstep.core.frames import Line, where
 from leanstep.core.reasons import Code
+from leanstep.runtime.bytecode import is_users
 from leanstep.runtime.normalisers import SUMS, Count, NormaliserCapture, Site
 from leanstep.runtime.splitting import Axes, Divisor, Split
 from leanstep.runtime.workload import Workload
@@ -91,23 +95,39 @@ def _along(
 ) -> tuple[Split | Unsplittable, StateChanges]:
     tracer = _Tracer(workload, dry_run, Split(axes), _prime_from(_FEWEST_ROWS, profile))
     small, size = tracer.prove(watches_state=True), Split(axes).rows(workload.batch)
-    if isinstance(small.found, Unsplittable) or size <= _FEWEST_ROWS or not profile.simulated:
-        return small.found, small.state
-    # Some code treats a large batch differently: it takes the first 256 rows, or works in chunks.
-    rows = _prime_from(max(size, tracer.rows + 1), profile)
-    large = replace(tracer, split=replace(small.found, doubt=""), rows=rows).prove()
+    found = small.found
+    most = size if profile.simulated else 0  # real tensors of that size may not fit
+    if isinstance(found, Split) and (most > _FEWEST_ROWS or small.reads_size):
+        rows = _prime_from(max(most, tracer.rows + 1), profile)
+        found = _at_both_sizes(
+            found, small, replace(tracer, split=replace(found, doubt=""), rows=rows).prove()
+        )
+    if isinstance(found, Split) and small.reads_size and _takes_one_path(found):
+        same = (rows for rows in (1, 2) if rows >= found.fewest_rows and tracer.calls_at(rows) == small.calls)
+        found = replace(found, fewest_rows=next(same, tracer.rows))
+    return found, small.state
+
+
+def _at_both_sizes(split: Split, small: "_Traced", large: "_Traced") -> Split | Unsplittable:
+    """Some code treats a large batch differently: it takes the first 256 rows, or works in chunks."""
     if isinstance(large.found, Unsplittable):
-        return small.found if large.found.guess is None else large.found, small.state
-    found = replace(large.found, doubt=small.found.doubt or large.found.doubt, outputs=small.found.outputs)
-    if (found.divisors, found.has_constant) != (small.found.divisors, small.found.has_constant):
-        return Unsplittable("the loss has other terms at other batch sizes", small.found), small.state
+        return split if large.found.guess is None else large.found
+    found = replace(large.found, doubt=split.doubt or large.found.doubt, outputs=split.outputs)
+    if (found.divisors, found.has_constant) != (split.divisors, split.has_constant):
+        return Unsplittable("the loss has other terms at other batch sizes", split)
     theirs = large.readings.numbers()
     for line, numbers in small.readings.numbers().items():
         if theirs.get(line, numbers) != numbers and not (found.branches or found.doubt):
-            return Unsplittable(
-                f"a number {where(line)} depends on the size of the batch", found
-            ), small.state
-    return found, small.state
+            return Unsplittable(f"a number {where(line)} depends on the size of the batch", found)
+    if (others := small.calls ^ large.calls) and _takes_one_path(found):
+        line = min(((code, number) for _, code, number in others), key=where)
+        return Unsplittable(f"the code {where(line)} runs only for some sizes of the batch", found)
+    return found
+
+
+def _takes_one_path(split: Split) -> bool:
+    """Whether the values in the batch have no say in which code runs."""
+    return not (split.branches or split.doubt)
 
 
 def _with_state(split: Split, state: StateChanges) -> Split | Unsplittable:
@@ -127,6 +147,8 @@ class _Traced:
     found: Split | Unsplittable
     readings: Readings
     state: StateChanges = field(default_factory=StateChanges)
+    calls: frozenset[UsersCall] = frozenset()
+    reads_size: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,7 +198,18 @@ class _Tracer:
             detail = str(error).strip().partition("\n")[0][:120]
             reason = f"the loss fails on another number of rows ({type(error).__name__}: {detail})"
             return _Traced(Unsplittable(reason), trace.readings)
-        return _Traced(self._judge(trace, tag, parts), trace.readings, state)
+        found, calls = self._judge(trace, tag, parts), trace.sites
+        return _Traced(found, trace.readings, state, frozenset(calls.made), calls.reads_size)
+
+    def calls_at(self, rows: int) -> set[UsersCall] | None:
+        """What the user's code calls for so few rows. None if it fails on them."""
+        try:
+            with self.dry_run(self.workload.batch) as run, torch.enable_grad():
+                run.passes.forward(self.split.take(run.batch, slice(rows)), calls := UsersCalls())
+        except Exception as error:
+            tolerate(error, "A pass over few rows")
+            return None
+        return calls.made
 
     def _pass(self, run: DryRun, trace: RowTrace) -> tuple[Tag | None, _Parts]:
         """Return the tag of the loss, and each output with its own."""
@@ -189,6 +222,8 @@ class _Tracer:
                 )
         with torch.enable_grad(), trace:
             loss, outputs = run.passes.forward(batch, trace.sites)
+        nodes = [node for node, kind in _torch.custom_nodes(loss) if is_users(kind.__module__)]
+        trace.obstacles += filter(None, (objection_to(node, rows, loss.device) for node in nodes))
         found = trees.leaves(
             outputs, stop=lambda _, node: isinstance(node, list | tuple) and len(node) == rows
         )
@@ -260,16 +295,29 @@ class _Reductions(NormaliserCapture):
         super().__init__(None)
         self.means: list[Site] = []
         self.tallies: list[Site] = []
+        self.denominators: list[Site] = []  # the tallies that meet a tensor with a gradient
+        self._origins = WeakIdKeyDictionary()
+
+    def _watch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = super()._watch(func, args, kwargs)
+        origins = [self._origins[t] for t in trees.flat_tensors(*args) if t in self._origins]
+        if origins and isinstance(result, Tensor):
+            if result.requires_grad:
+                self.denominators += origins
+            elif not result.dim():
+                self._origins[result] = origins[0]
+        return result
 
     def keep(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         if func in SUMS and not result.requires_grad:
             self.tallies.append(site)
+            self._origins[result] = site
         elif func not in SUMS and result.requires_grad and kwargs.get("reduction") != "sum":
             self.means.append(site)
 
 
 def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
-    """There is no axis to follow, so the weights are a guess, which the probe must confirm."""
+    """Unless it only cuts rows there is no axis to follow, and the weights are a guess for the probe."""
     split = Split(
         {}, splitter=workload.split_batch, doubt="the batch is split by your split_batch", draws_random=True
     )
@@ -277,8 +325,10 @@ def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile
     if len(micro_batches) < 2:
         return Unsplittable("split_batch gave one micro-batch when asked for two")
     if axes := axes_of_parts(workload.batch, micro_batches):
-        traced, _ = _along(axes, workload, dry_run, profile)
-        if isinstance(traced, Unsplittable) and traced.guess and traced.code is not Code.NOT_UNDERSTOOD:
+        traced, state = _along(axes, workload, dry_run, profile)
+        if isinstance(traced, Split):
+            return _with_state(replace(traced, splitter=split.splitter, doubt=split.doubt), state)
+        if traced.guess and traced.code is not Code.NOT_UNDERSTOOD:
             objection = traced.reason
     reductions = _Reductions()
     try:
@@ -292,7 +342,7 @@ def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile
         raise UsageError(
             f"loss_fn fails on a micro-batch from split_batch: {type(error).__name__}: {error}"
         ) from error
-    sites = reductions.means or reductions.tallies[-1:]
+    sites = dict.fromkeys(reductions.means + reductions.denominators or reductions.tallies[-1:])
     divisors: tuple[Divisor, ...] = tuple(map(Count, sites)) or ("nothing",)
     rules: dict[trees.Path, int | Divisor] = {
         path: 0 if leaf.dim() else divisors[0]

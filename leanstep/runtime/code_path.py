@@ -17,6 +17,7 @@ from leanstep.core import trees
 from leanstep.core.faults import PlanViolation
 from leanstep.core.frames import Line, caller_line, where
 from leanstep.core.resources import Resource
+from leanstep.runtime.bytecode import is_users_code
 
 
 def _functions(names: str) -> frozenset[Any]:
@@ -27,11 +28,13 @@ def _functions(names: str) -> frozenset[Any]:
 
 
 SIZES = _functions("size shape numel nelement __len__")
-_LOOKS = SIZES | _functions(
+NODES = _functions("grad_fn")
+_FACTS = _functions(
     "dim ndim ndimension dtype device layout stride is_cuda is_cpu is_meta is_sparse is_nested is_contiguous "
     "is_floating_point is_complex requires_grad is_leaf element_size _version __hash__ is_inference "
-    "untyped_storage data_ptr storage_offset nbytes grad_fn"
+    "untyped_storage data_ptr storage_offset nbytes"
 )
+LOOKS = SIZES | NODES | _FACTS
 _SHIFTS = _functions("add add_ __add__ __radd__ __iadd__ clamp clamp_ clamp_min clamp_min_ clip")
 # Their whole numbers are values or sizes. Anywhere else a small one may be an axis.
 _ARITHMETIC = _SHIFTS | _functions(
@@ -67,14 +70,19 @@ class CodePath:
             self._made(tensor, -1 - index)
 
     def run(self, call: Callable[[], Any], func: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
-        if func in _LOOKS:
+        if func in LOOKS:
+            # The user's code may branch on a size, or hook a node.
+            if (func in SIZES or func in NODES) and is_users_code((line := caller_line())[0]):
+                self.require((func, id(line[0]), line[1]), line)
             return call()
         line, sites = caller_line(), self._known.sites
-        site = sites.setdefault((func, id(line[0]), line[1]), len(sites))
         first = args[0] if args and isinstance(args[0], Tensor) else None
         values = (*args, *kwargs.values()) if kwargs else args
         with _torch.no_function_modes():  # a look at a stand-in must not make it compute its values
             outlines = [self._outline(value, func, first) for value in values]
+        # Two calls on one line may differ only in an axis. Makers, which are numbers, are left out.
+        settings = (outline for outline in outlines if isinstance(outline, str | tuple))
+        site = sites.setdefault((func, id(line[0]), line[1], *map(_without_makers, settings)), len(sites))
         self.require((site, *(kwargs or ()), *outlines), line)
         result = call()
         if isinstance(result, Tensor):
@@ -150,6 +158,10 @@ class CodePath:
         if self._probed and isinstance(number, float):
             return _magnitude(number)
         return "1" if number == 1 and isinstance(number, float) else "number"
+
+
+def _without_makers(outline: Any) -> Any:
+    return outline if type(outline) is str else tuple(part for part in outline if type(part) is str)
 
 
 def _magnitude(number: float) -> str:

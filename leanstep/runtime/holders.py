@@ -1,7 +1,11 @@
 """Places that hold Python values and are not containers, each made to read and write like a dictionary."""
 
+import threading
+from array import array
 from collections.abc import Iterable
 from contextlib import suppress
+from contextvars import ContextVar
+from io import IOBase
 from types import CellType
 from typing import Any, Protocol
 
@@ -94,6 +98,71 @@ class ClassAttributes:
             delattr(self.kind, key)
         else:
             setattr(self.kind, key, value)
+
+
+class ThreadLocals:
+    """What a `threading.local` holds for the current thread. A backward pass may run in another."""
+
+    def __init__(self, local: threading.local) -> None:
+        self._local = local
+
+    def copy(self) -> dict[Any, Any]:
+        return dict(vars(self._local))
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is ABSENT:
+            del vars(self._local)[key]
+        else:
+            vars(self._local)[key] = value
+
+
+class Context:
+    """The value of a context variable."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self._variable = variable
+
+    def copy(self) -> dict[Any, Any]:
+        try:
+            return {"value": self._variable.get()}
+        except LookupError:
+            return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is not ABSENT:  # only the token of its first `set` could unset it
+            self._variable.set(value)
+
+
+class Bytes:
+    """The contents of a `bytearray` or an `array.array`."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+
+    def copy(self) -> dict[Any, Any]:
+        return {"contents": bytes(self._buffer)}
+
+    def put(self, key: Any, value: Any) -> None:
+        buffer = self._buffer
+        if bytes(buffer) != value:
+            buffer[:] = array(buffer.typecode, value) if isinstance(buffer, array) else value
+
+
+class Position:
+    """How far a file has been read."""
+
+    def __init__(self, file: IOBase) -> None:
+        self._file = file
+
+    def copy(self) -> dict[Any, Any]:
+        try:
+            return {"position": self._file.tell()}
+        except (OSError, ValueError):  # closed, or text that is read with `next`
+            return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is not ABSENT and not self._file.closed:
+            self._file.seek(value)
 
 
 class WeightSettings:

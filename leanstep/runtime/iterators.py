@@ -1,8 +1,12 @@
 """Iterators that the step reads from, made rewindable: a second loader, say, inside the loss."""
 
+import multiprocessing.queues
+import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -11,6 +15,8 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core import frames, trees
 from leanstep.runtime.generators import RandomState, global_generators
+
+SOURCES = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 
 
 @dataclass(frozen=True)
@@ -39,13 +45,14 @@ class _Read:
 
 
 class Replay:
-    """Stands in for an iterator, and keeps what it gave until the step that read it is over.
+    """Stands in for an iterator or a queue, and keeps what it gave until the step that read it is over.
 
     `cursor` is ordinary state, so whatever rewinds a step's variables rewinds the iterator.
     """
 
-    def __init__(self, source: Iterator[Any]) -> None:
+    def __init__(self, source: Any) -> None:
         self.source = source
+        self._thread = threading.get_ident()
         self.cursor = {"position": 0, "reads": 0, "pass": -1}
         self.places: list[Place] = []
         self.users = 0
@@ -56,15 +63,22 @@ class Replay:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.source, name)
+        found = getattr(self.source, name)
+        is_step = self._thread == threading.get_ident() or _torch.in_backward()
+        if is_step and name in ("send" if isinstance(self.source, Iterator) else "get", "get_nowait"):
+            return lambda *args, **kwargs: self._next(partial(found, *args, **kwargs))
+        return found
 
     def __next__(self) -> Any:
+        return self._next(partial(next, self.source))
+
+    def _next(self, take: Callable[[], Any]) -> Any:
         cursor = self.cursor
         if self.is_trial and cursor["pass"] != frames.user_calls():
             # Every trial gets the items of the next real step, so that none is read before its time.
             cursor["position"], cursor["pass"] = 0, frames.user_calls()
         if cursor["position"] == len(self._reads):
-            self._reads.append(self._read())
+            self._reads.append(self._read(take))
         elif not (read := self._reads[cursor["position"]]).before.advanced():
             read.after.restore()
         read = self._reads[cursor["position"]]
@@ -76,12 +90,12 @@ class Replay:
             raise read.error
         return trees.map_tensors(Tensor.clone, read.item) if self.is_trial else read.item
 
-    def _read(self) -> _Read:
+    def _read(self, take: Callable[[], Any]) -> _Read:
         generators, item, error = global_generators(torch.device("cpu")), None, None
         with _torch.unobserved() if self.is_trial else nullcontext():
             before = RandomState(generators)
             try:
-                item = next(self.source)
+                item = take()
             except Exception as raised:  # the end, or the loader's own error: the real step gets it too
                 error = raised
             return _Read(item, error, before, RandomState(generators))
@@ -109,7 +123,7 @@ def rewindable(
         held = place.get()
         if isinstance(held, Replay):
             replays[id(held.source)] = held
-        elif isinstance(held, Iterator):
+        elif isinstance(held, SOURCES):
             replay = replays.setdefault(id(held), known.get(id(held)) or Replay(held))
             replay.places.append(place)
             place.put(replay)

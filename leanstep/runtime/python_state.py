@@ -14,7 +14,8 @@ from leanstep.runtime.iterators import Replay
 from leanstep.runtime.reach import ATOMS, Reach, child_name, last_name, put_item
 from leanstep.units import MIB
 
-# What is copied on each step, and what is copied before a trial. Anything larger is taken for data.
+# What is copied on each step, and what is copied before a trial. Anything larger is taken for data,
+# unless some code sets its items.
 _ARRAY_BYTES, _ARRAY_BYTES_IN_A_TRIAL = MIB // 4, 32 * MIB
 _MOST_ITEMS_IN_A_TRIAL = 250_000
 _MOST_GROWTH = 4096  # items, before a container that keeps growing is looked at afresh
@@ -34,19 +35,20 @@ class PythonState:
     """Shallow copies of all that a `Reach` has found. Tensors are held by reference."""
 
     def __init__(self, reach: Reach, *, trial: bool = False, also: Collection[str] = ()) -> None:
-        """A `trial` affords larger copies. The arrays named in `also` are copied whatever their size."""
-        self.reach = reach
+        """A `trial` affords larger copies. What is named in `also` is copied whatever its size."""
+        self.reach, also = reach, {*also, *reach.stored()} if reach.arrays or reach.large else ()
         self._dicts = list(map(dict.copy, reach.dicts))
         self._held = [holder.copy() for holder in reach.holders]
         self._sequences = list(map(list, reach.sequences))
         self._others = {id(c): (c, _copied(c)) for c in filter(None, reach.empty)}
         self._lengths = [(container, len(container)) for container in reach.large]
-        if trial:
-            self._others |= {id(c): (c, _copied(c)) for c, n in self._lengths if n <= _MOST_ITEMS_IN_A_TRIAL}
+        for container, length in self._lengths:
+            if (trial and length <= _MOST_ITEMS_IN_A_TRIAL) or last_name(reach.labels[id(container)]) in also:
+                self._others[id(container)] = container, _copied(container)
         self._arrays: list[tuple[str, Any, Any]] = []
         room = _ARRAY_BYTES_IN_A_TRIAL if trial else _ARRAY_BYTES
         for name, array in sorted(reach.arrays.items(), key=lambda item: item[1].nbytes):
-            if (room := room - array.nbytes) >= 0 or name in also:
+            if (room := room - array.nbytes) >= 0 or name in also or last_name(name) in also:
                 self._arrays.append((name, array, numpy.array(array)))
 
     def size(self) -> int:

@@ -1,5 +1,7 @@
 """Find the state that a step can get at: through modules, closures, globals, classes and what they hold."""
 
+import array
+import contextvars
 import functools
 import io
 import random
@@ -8,7 +10,7 @@ import threading
 import types
 from argparse import Namespace
 from collections import OrderedDict, UserDict, UserList, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,21 +22,36 @@ from leanstep import _torch
 from leanstep.core.frames import OWN_PACKAGE, package_of
 from leanstep.runtime.bytecode import is_users, mentions
 from leanstep.runtime.generators import GENERATOR_TYPES
-from leanstep.runtime.holders import ABSENT, Cells, ClassAttributes, Fields, Globals, Holder, WeightSettings
-from leanstep.runtime.iterators import Place, Replay
+from leanstep.runtime.holders import (
+    ABSENT,
+    Bytes,
+    Cells,
+    ClassAttributes,
+    Context,
+    Fields,
+    Globals,
+    Holder,
+    Position,
+    ThreadLocals,
+    WeightSettings,
+)
+from leanstep.runtime.iterators import SOURCES, Place, Replay
 from leanstep.runtime.quantized import quantized_weights
 
 T = TypeVar("T")
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 _PLAIN_OBJECTS = (types.SimpleNamespace, Namespace, UserDict, UserList)
+MEMO: Any = type(functools.cache(id))
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-# Their objects have lives of their own: loggers, loaders, optimizers and progress bars.
+# Their objects have lives of their own: loggers, loaders and progress bars.
 _LEFT_ALONE = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", OWN_PACKAGE, "tqdm", "rich"}
+_ENTERED_IN_TORCH = ("torch.optim", "torch.quasirandom", "torch.distributions", "torch.amp")
+_READS = frozenset({"read", "readline", "readlines", "readinto", "next", "load", "fromfile"})
 _ALWAYS_CALLED = {"forward", "backward", "setup_context", "__call__", "__getattr__", "__getitem__"}
 _ALWAYS_CALLED |= {"__setitem__", "__iter__", "__next__", "__enter__", "__exit__", "__iadd__"}
 _DEEPEST, _DEEPEST_IN_A_LIBRARY = 8, 3
 _MOST_ENTERED = 1024  # items of one container. Larger ones are data, such as a vocabulary or a data set
-_MOST_COPIED = 4096
+_MOST_COPIED, _MOST_BYTES = 4096, 1 << 18
 
 
 def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -65,9 +82,13 @@ class Reach:
         self.arrays: dict[str, Any] = {}
         self.generators: list[Any] = []
         self.iterators: list[Place] = []
+        self.memos: list[Any] = []  # functions under `functools.lru_cache`
         self.labels: dict[int, str] = {}  # of each container and holder
         self.names = set(_ALWAYS_CALLED)
         self.writes = False  # some of the code could change a tensor in place
+        self.has_functions = False  # some of it is a `torch.autograd.Function`
+        self._stored: set[str] = set()
+        self._waiting: list[tuple[str, Any, int]] = []  # entered only if the code turns out to use them
         self._appended: set[str] = set()
         self._used: set[str] = set()
         self._seen: dict[int, Any] = {id(module): module for module in self.modules}
@@ -77,6 +98,7 @@ class Reach:
         for module, name in list(self.modules.items()):
             self._module(name, module, 0)
         self._follow_data()
+        self._trained = set(self.weights)
         for other in others:
             if isinstance(function := getattr(other, "__func__", other), types.FunctionType):
                 self._seen[id(function)] = function
@@ -85,15 +107,37 @@ class Reach:
         for _, _, hook in _torch.gradient_hooks(self.weights):
             self._add("a gradient hook", hook, 0)
         self._walk()
+        self._enter_used()
         if parameters and self.weights:
             self.holders.append(settings := WeightSettings(self.weights))
             self.labels[id(settings)] = ""
-        del self._seen, self._namespaces
+        del self._seen, self._namespaces, self._waiting, self._trained
 
     def is_log(self, container: Any) -> bool:
         """Whether it is a list that the code only ever appends to."""
         key = self.labels.get(id(container), "").rpartition(".")[2]
         return type(container) is list and key in self._appended and key not in self._used
+
+    def stored(self) -> set[str]:
+        """The last names of the arrays and large containers whose items some code sets."""
+        names = (*self.arrays, *(self.labels[id(container)] for container in self.large))
+        return self._stored.intersection(map(last_name, names))
+
+    def _enter_used(self) -> None:
+        """Enter the files that the step reads, and the optimizers that it steps by itself."""
+        for name, value, depth in self._waiting:
+            if isinstance(value, io.IOBase):
+                if not _READS.isdisjoint(self.names) and _is_input(value):
+                    self._holder(f"{name}.", Position(value), depth)
+            elif "step" in self.names:
+                groups = getattr(value, "param_groups", ())
+                for group in groups:
+                    self.dicts.append(group)
+                    self.labels[id(group)] = f"{name}.param_groups"
+                if self._trained.isdisjoint(weight for group in groups for weight in group["params"]):
+                    self._add(f"{name}.state", getattr(value, "state", None), 0)
+                    self._add(name, tuple(weight for group in groups for weight in group["params"]), 0)
+        self._walk()
 
     def _follow_data(self) -> None:
         code = []
@@ -163,9 +207,14 @@ class Reach:
             self.generators += [] if kind is random.SystemRandom else [value]
         elif issubclass(kind, numpy.ndarray):
             if value.flags.writeable and not value.dtype.hasobject:
-                self.arrays[name if name not in self.arrays else f"{name} {len(self.arrays)}"] = value
+                self.arrays[name if name not in self.arrays else f"{name}[{len(self.arrays)}]"] = value
         elif kind is Replay:
             self._container(f"{name}.", value.cursor, _DEEPEST)
+        elif issubclass(kind, torch.optim.Optimizer | io.IOBase):
+            self._waiting.append((name, value, depth))
+        elif holder := _holder_of(value):
+            self._holder(f"{name}.", holder, depth)
+            self._class(kind, depth)
         elif not self._code(name, value, depth):
             self._instance(name, value, depth)
 
@@ -233,6 +282,7 @@ class Reach:
         for base in _users_bases(kind):
             if (key := -id(base)) not in self._seen:
                 self._seen[key] = base
+                self.has_functions |= issubclass(base, torch.autograd.Function)
                 self.holders.append(holder := ClassAttributes(base))
                 self.labels[id(holder)] = f"{base.__name__}."
                 self._namespaces.append((f"{base.__name__}.", base, set(), min(depth, 1) - 1))
@@ -253,6 +303,9 @@ class Reach:
             self._add(name, value.args, depth)
             self._places(value.args, Place(lambda: value.args, functools.partial(_set_arguments, value)))
             self._add(f"{name}.", value.keywords, depth)
+        elif kind is MEMO:
+            self.memos.append(value)
+            self._add(name, value.__wrapped__, depth)
         elif kind in _BOUND:
             self._add(name, getattr(value, "__func__", None), depth)
             self._add(type(value.__self__).__name__, value.__self__, depth)
@@ -274,6 +327,7 @@ class Reach:
         self.writes |= found.writes
         self._appended |= found.appended
         self._used |= found.used
+        self._stored |= found.stored
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         if unseen := {key: cell for key, cell in cells if id(cell) not in self._seen}:
             self._seen |= {id(cell): cell for cell in unseen.values()}
@@ -317,6 +371,26 @@ def put_item(container: Any, key: Any, value: Any) -> None:
         base.__setitem__(container, key, value)
 
 
+def _holder_of(value: Any) -> Holder | None:
+    """For Python's own types that keep a value out of sight."""
+    kind = type(value)
+    if issubclass(kind, threading.local):
+        return ThreadLocals(value)
+    if kind is contextvars.ContextVar:
+        return Context(value)
+    if kind in (bytearray, array.array) and len(value) * getattr(value, "itemsize", 1) <= _MOST_BYTES:
+        return Bytes(value)
+    return None
+
+
+def _is_input(file: io.IOBase) -> bool:
+    """A file that is written is a log, and going back in it would garble it."""
+    try:
+        return file.seekable() and (isinstance(file, io.StringIO | io.BytesIO) or not file.writable())
+    except ValueError:  # closed
+        return False
+
+
 def _set_arguments(partial: Any, args: tuple[Any, ...]) -> None:
     partial.__setstate__((partial.func, args, partial.keywords, vars(partial)))
 
@@ -330,7 +404,7 @@ def _get(home: Any, key: Any) -> Any:
 @_per_class
 def _is_opaque_iterator(kind: type) -> bool:
     """A class of the user's own keeps its place in attributes, which are rewound like any others."""
-    return issubclass(kind, Iterator) and not issubclass(kind, io.IOBase) and not is_users(kind.__module__)
+    return issubclass(kind, SOURCES) and not issubclass(kind, io.IOBase) and not is_users(kind.__module__)
 
 
 @_per_class
@@ -340,9 +414,9 @@ def _is_librarys(kind: type) -> bool:
 
 @_per_class
 def _holds_state(kind: type) -> bool:
-    if issubclass(kind, torch.optim.Optimizer | threading.Thread):
+    if issubclass(kind, threading.Thread):
         return False
-    if not _is_librarys(kind):
+    if not _is_librarys(kind) or str(kind.__module__).startswith(_ENTERED_IN_TORCH):
         return True
     is_called = any("__call__" in vars(base) for base in kind.__mro__)  # a kernel, or a tokenizer
     return package_of(kind.__module__) not in _LEFT_ALONE and not is_called and not _is_opaque_iterator(kind)
@@ -355,5 +429,7 @@ def _users_bases(kind: type) -> tuple[type, ...]:
 
 @_per_class
 def _slots(kind: type) -> tuple[str, ...]:
-    members = (item for base in _users_bases(kind) for item in vars(base).items())
+    members = (
+        item for base in _users_bases(kind) if "__slots__" in vars(base) for item in vars(base).items()
+    )
     return tuple(key for key, value in members if isinstance(value, types.MemberDescriptorType))

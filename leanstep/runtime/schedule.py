@@ -49,7 +49,7 @@ class MicroBatches:
             return WholeBatch().run(passes, batch, train=train)
         parts, share, total = split.parts(batch, count), reducer.share(weighted=True), None
         self._keep_pace(passes, batch, parts, train)
-        weights = LossWeights(split, len(parts) if split.splitter else split.rows(batch))
+        weights = LossWeights(split, split.rows(batch) if split.axes else len(parts))
         order = _order(len(parts), passes)
         if guard is not None:
             guard.begin(passes)

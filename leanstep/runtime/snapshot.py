@@ -39,6 +39,10 @@ def can_copy(tensor: Tensor) -> bool:
     return is_dense and not (tensor.requires_grad or tensor.is_inference() or 0 in tensor.stride())
 
 
+def _is_small_and_frozen(weight: Tensor) -> bool:
+    return can_copy(weight) and _torch.is_plain(weight) and size_of(weight) <= ALWAYS_COPIED
+
+
 def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copies, in one kernel for each run of tensors of one type."""
     with torch.no_grad(), _torch.no_function_modes():  # tiling would put the copies off
@@ -98,8 +102,9 @@ class SnapshotScope:
             if can_copy(tensor):
                 changes = small or name in self.effects.written or tensor in self._changing
                 (copied if changes else watched).append(tensor)
+        writes_unseen = reach.writes and "data" in reach.names  # which no version counter shows
         for weight in reach.weights if reach.has_weights else ():
-            if weight in self._changing:
+            if weight in self._changing or (writes_unseen and _is_small_and_frozen(weight)):
                 copied.append(weight)
             elif not weight.requires_grad:
                 watched.append(weight)

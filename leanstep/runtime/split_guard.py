@@ -8,8 +8,10 @@ from leanstep import _torch
 from leanstep.core.faults import PlanViolation
 from leanstep.core.frames import Line, where
 from leanstep.core.resources import Resource
+from leanstep.runtime.bytecode import is_users
 from leanstep.runtime.code_path import CodePath, KnownPaths
 from leanstep.runtime.generators import RandomState, outside_torch
+from leanstep.runtime.normalisers import NormaliserCapture
 from leanstep.runtime.passes import Passes
 from leanstep.runtime.python_state import Change, Follower, PythonState
 from leanstep.runtime.splitting import Split
@@ -29,7 +31,7 @@ class SplitGuard:
         self._tensors: list[Tensor] = []
         self._versions: list[int] = []
         self._random = RandomState([])
-        self._graphs = 0
+        self._graphs, self._has_functions = 0, False
         self._numbers: dict[int, list[tuple[Line, float]]] = {}  # by the number of rows
 
     def skip(self) -> None:
@@ -46,7 +48,7 @@ class SplitGuard:
         self._versions = list(map(_torch.version, self._tensors))
         self._random = RandomState(outside_torch(reach.generators))
         self._graphs = _torch.compiled_graphs() if self._compiles else 0
-        self._numbers = {}
+        self._numbers, self._has_functions = {}, reach.has_functions
 
     def _take_state(self) -> None:
         assert self._follower is not None
@@ -67,6 +69,8 @@ class SplitGuard:
     ) -> None:
         if path is not None:
             path.end(loss)
+            if self._has_functions and not last:
+                _follow_backward(loss, path)
             if self.split.reads_values:
                 self._compare_numbers(path, rows)
             if not index and (changes := self._changes()):
@@ -82,7 +86,7 @@ class SplitGuard:
         for (line, first), (other, second) in zip(
             self._numbers.setdefault(rows, numbers), numbers, strict=False
         ):
-            if line == other and first != second and self.split.splitter is None:
+            if line == other and first != second and self.split.axes:
                 raise _violation(f"a number {where(line)} differs from one micro-batch to the next")
 
     def _end(self) -> None:
@@ -102,6 +106,19 @@ class SplitGuard:
         assert self._state is not None
         reach = self._state.reach
         return [c for c in self._state.changes() if not (self.split.logs and reach.is_log(c.home))]
+
+
+def _follow_backward(loss: Tensor, path: CodePath) -> None:
+    """The backward pass of a function of the user's own is part of the path."""
+    mode = NormaliserCapture((), path=path)
+
+    def enter(_: Any) -> None:
+        mode.__enter__()
+
+    for node, kind in _torch.custom_nodes(loss):
+        if is_users(kind.__module__):
+            node.register_prehook(enter)
+            node.register_hook(lambda *_: mode.__exit__(None, None, None))
 
 
 def _violation(reason: str) -> PlanViolation:

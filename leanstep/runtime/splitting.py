@@ -82,6 +82,8 @@ class Split:
                 micro_batches := list(micro_batches or ())
             ):
                 raise UsageError("split_batch(batch, pieces) must return a list of smaller batches.")
+            if self.axes and sum(map(self.rows, micro_batches)) != self.rows(batch):
+                raise PlanViolation(_STRATEGY, "split_batch no longer cuts the batch into its rows")
             return micro_batches
         rows = self.rows(batch)
         if count > 1 and set(self._lengths(batch)) - {rows}:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from leanstep import _torch
 from leanstep.core import trees
+from leanstep.runtime.caches import caches_kept_clean
 from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.iterators import rewindable
 from leanstep.runtime.optimizer_state import extra_state, keep_tables, members, state_holders
@@ -29,7 +30,7 @@ def rewound(workload: Workload, where: torch.device) -> Iterator[Reach]:
     """
     optimizer = workload.optimizer
     reach = workload.reach(*extra_state(optimizer), *(member.step for member in members(optimizer)))
-    with rewindable(reach.iterators, trial=True), ExitStack() as undo:
+    with rewindable(reach.iterators, trial=True), caches_kept_clean(reach), ExitStack() as undo:
         undo.callback(PythonState(reach, trial=True).restore)
         undo.callback(RandomState([*global_generators(where), *reach.generators]).restore)
         yield reach
@@ -49,6 +50,14 @@ def preserved(
             undo.callback(_give_gradient, parameter, parameter.grad)
         reach = undo.enter_context(rewound(workload, where))
         undo.enter_context(_torch.versions_kept(parameters))
+        # A model that the loss trains by itself, such as a critic.
+        own = set(parameters)
+        outside = [
+            t for t in (*reach.weights, *reach.tensors) if t.requires_grad and t.is_leaf and t not in own
+        ]
+        for weight in outside:
+            undo.callback(_give_gradient, weight, weight.grad)
+            weight.grad = None if weight.grad is None else weight.grad.clone()
         held = [tensor for tensor in reach.tensors if tensor in reach.held and can_copy(tensor)]
         for tensor, values in zip((*held, *also), copies_of([*held, *also]), strict=True):
             undo.callback(_give_values, tensor, values)
@@ -57,7 +66,7 @@ def preserved(
         if updates:
             undo.callback(move_state, workload.optimizer, where, but=set(parameters))
             undo.callback(_kept_on_host(workload.optimizer))
-            for tensor in dict.fromkeys(plain_tensors(workload.model, [*parameters, *others])):
+            for tensor in dict.fromkeys(plain_tensors(workload.model, [*parameters, *others, *outside])):
                 undo.callback(_give_values, tensor, tensor.detach().to("cpu", copy=True))
         yield
 

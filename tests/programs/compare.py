@@ -63,6 +63,15 @@ class FailOnce(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def chunked(batch, pieces):
+    return list(zip(*(tensor.chunk(pieces) for tensor in batch), strict=True))
+
+
+def interleaved(batch, pieces):
+    """No trace can follow rows through this."""
+    return [tuple(t[first::pieces] for t in batch) for first in range(min(pieces, len(batch[0])))]
+
+
 @dataclass(frozen=True)
 class Recipe:
     seed: int
@@ -111,7 +120,7 @@ class Recipe:
         if not isinstance(self.plan, str):
             options["plan"] = self.plan
             if "pieces" in self.plan.get("gradient_accumulation", {}):
-                options["split_batch"] = lambda batch, n: list(zip(*(t.chunk(n) for t in batch), strict=True))
+                options["split_batch"] = interleaved if self.seed % 2 else chunked
         budget = TIGHT_BYTES if self.plan == "tight" else "1GiB"
         return leanstep.LeanTrainer(program.model, program.optimizer, program.loss, budget, **options)
 
@@ -156,9 +165,7 @@ def _train(recipe, make_step):
             yield _observe(program, step(number, batch))
 
 
-def check(seed):
-    recipe = Recipe.of(seed)
-
+def check(recipe):
     def plain(program):
         def step(number, batch):
             program.optimizer.zero_grad()
@@ -196,6 +203,8 @@ def check(seed):
         refuses = isinstance(error, leanstep.DoesNotFitError | leanstep.UsageError)
         # With room to spare, only a plan that was asked for may be turned down, and only at the start.
         may = recipe.plan == "tight" or (recipe.plan != "room to spare" and not done)
+        # Or a large tensor was first written to in the very step that failed, and there was no copy.
+        may |= "it cannot be retried. No update was made" in str(error)
         return Outcome("refused" if refuses and may else "crashed", f"at step {done}, {error!r}"[:300])
     finally:
         run.close()

@@ -1,5 +1,6 @@
 """Twists that add hooks, change the model between steps, or change the optimizer."""
 
+import copy
 import functools
 import types
 
@@ -68,6 +69,52 @@ def activation_hook(program, when):
         return hidden
 
     program.block.twists.append(hook)
+
+
+def node_hook(program, when):
+    def hook(block, hidden):
+        if when() and hidden.grad_fn is not None:
+            hidden.grad_fn.register_prehook(lambda gradients: (clipped(gradients[0]),))
+        return hidden
+
+    program.block.twists.append(hook)
+
+
+def clipping_function(program, when):
+    class Clipped(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: clipped(gradient) if when() else gradient)
+
+    program.block.twists.append(lambda block, hidden: Clipped.apply(hidden))
+
+
+def own_gradient(program, when):
+    """A custom function whose backward pass comes to look at the whole batch."""
+    changes = [clipped, torch.neg, lambda g: g - g.mean(0), lambda g: g.clamp(-0.01, 0.01)]
+    change = program.choices.choice(changes)
+
+    class Changed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient.lerp(change(gradient), 0.9 if when() else 1e-9)
+
+    program.block.twists.append(lambda block, hidden: Changed.apply(hidden))
+
+
+def parametrised_weight(program, when):
+    layer = program.model.head
+    program.at(when.start, lambda: nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh()))
+
+
+def reloaded_optimizer(program, when):
+    def reload():
+        program.optimizer.load_state_dict(copy.deepcopy(program.optimizer.state_dict()))
+
+    program.at(when.start, program.choices.choice([reload, lambda: program.optimizer.state.clear()]))
 
 
 def optimizer_hook(program, when):
@@ -188,6 +235,11 @@ TWISTS = [
     *[forward_hook, backward_hook] * 3,
     *[optimizer_hook, replaced_parameter] * 2,
     activation_hook,
+    node_hook,
+    own_gradient,
+    clipping_function,
+    parametrised_weight,
+    reloaded_optimizer,
     patched_step,
     patched_forward,
     replaced_layer,

@@ -1,5 +1,7 @@
 """Twists on the loss, the masks and the modes."""
 
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -89,17 +91,21 @@ def other_argument(program, when):
     def share(loss, model, scores, batch):
         return loss + scores[: int((0.6 if when() else 1) * len(scores)) or 1].square().mean()
 
-    def operand(loss, model, scores, batch):
-        own, shared = scores.mean(1, keepdim=True), scores.mean(0, keepdim=True)
-        return loss + (scores - (shared if when() else own)).square().mean()
-
     def ignored(loss, model, scores, batch):
         return F.cross_entropy(scores, batch[1], ignore_index=0 if when() else -100).nan_to_num()
 
     def floor(loss, model, scores, batch):
         return scores.square().sum() / batch[2].sum().clamp(min=8 if when() else 2)
 
-    program.loss.terms.append(program.choices.choice([reduction, axis, share, operand, ignored, floor]))
+    program.loss.terms.append(program.choices.choice([reduction, axis, share, ignored, floor]))
+
+
+def other_operand(program, when):
+    def term(loss, model, scores, batch):
+        own, shared = scores.mean(1, keepdim=True), scores.mean(0, keepdim=True)
+        return loss + (scores - (shared if when() else own)).square().mean()
+
+    program.loss.terms.append(term)
 
 
 def late_coupling(program, when):
@@ -232,7 +238,30 @@ def shorter_batch(program, when):
     program.on_batch.append(lambda step, *batch: tuple(t[-rows:] for t in batch) if when.at(step) else batch)
 
 
+def branch_on_the_size(program, when):
+    least = program.choices.choice([7, program.rows])
+    program.block.twists.append(lambda block, h: h.sin() if when() and len(h) >= least else h)
+
+
+def mode_around_the_model(program, when):
+    class Halves(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            return 0.5 * result if func is F.linear else result
+
+    call = program.loss.call
+
+    def inside(model, x):
+        with Halves() if when() else nullcontext():
+            return call(model, x)
+
+    program.loss.call = inside
+
+
 TWISTS = [
+    other_operand,
+    branch_on_the_size,
+    mode_around_the_model,
     *[masked_loss, late_coupling, ramped_coupling] * 4,
     *[other_reduction, other_argument] * 3,
     *[batch_norm, detached_weight, shorter_batch] * 2,

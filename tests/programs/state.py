@@ -1,8 +1,13 @@
 """Twists that keep state: every place that a number can be kept in, and what a pass may do with it."""
 
+import array
+import contextvars
 import functools
+import io
 import itertools
+import queue
 import random
+import threading
 import types
 from collections import OrderedDict, deque
 
@@ -10,7 +15,7 @@ import numpy
 import torch
 from torch import nn
 
-from tests.programs.program import DTYPE, HIDDEN, WIDTH
+from tests.programs.program import CLASSES, DTYPE, HIDDEN, WIDTH
 
 total = 0.0
 
@@ -66,9 +71,24 @@ def in_table(table):
     return (lambda: sum(table.values())), lambda amount: table.update({len(table): amount})
 
 
-def in_array(block):
-    block.array = numpy.zeros(3)
-    return (lambda: float(block.array[0])), lambda amount: numpy.add(block.array, amount, out=block.array)
+def in_array(values):
+    def add(amount):
+        values[0] += amount
+
+    return (lambda: float(values[0])), add
+
+
+def in_context(block):
+    variable = contextvars.ContextVar("total", default=0.0)
+    return variable.get, lambda amount: variable.set(variable.get() + amount)
+
+
+def in_default(block):
+    def add(amount, values=[0.0]):  # noqa: B006
+        values[0] += amount
+        return values[0]
+
+    return functools.partial(add, 0.0), add
 
 
 def in_meter(block):
@@ -102,7 +122,13 @@ PLACES = [
     lambda block: in_container([]),
     lambda block: in_container(deque(maxlen=3)),
     lambda block: in_table(OrderedDict()),
-    in_array,
+    lambda block: in_array(numpy.zeros(3)),
+    lambda block: in_array(numpy.zeros(50_000)),
+    lambda block: in_array(array.array("d", [0])),
+    lambda block: in_array(dict.fromkeys(range(5000), 0.0)),
+    lambda block: in_attribute(threading.local()),
+    in_context,
+    in_default,
     in_meter,
     in_tensor,
     *(
@@ -119,15 +145,23 @@ def place(program):
     return read, add
 
 
+def in_a_block(program, change):
+    program.block.twists.append(lambda block, hidden: change(hidden))
+
+
 def anywhere(program, change):
     """Apply `change` to a block's hidden values, or to the rows' losses."""
     if program.choices.random() < 0.7:
-        program.block.twists.append(lambda block, hidden: change(hidden))
+        in_a_block(program, change)
     else:
         program.loss.on_rows.append(lambda losses, scores, mask: change(losses))
 
 
-def counter(program, when):
+def counter_in_a_block(program, when):
+    counter(program, when, in_a_block)
+
+
+def counter(program, when, apply=anywhere):
     read, add = place(program)
 
     def count(values):
@@ -135,7 +169,7 @@ def counter(program, when):
             add(1.0)
         return values * (1 + 0.1 * read())
 
-    anywhere(program, count)
+    apply(program, count)
 
 
 def silent_counter(program, when):
@@ -290,7 +324,106 @@ def weight_changed_by_the_pass(program, when):
     program.block.twists.append(shrink)
 
 
+def memoised_table(program, when):
+    @functools.cache
+    def table(width):
+        return torch.linspace(0, 1, 1 << 15, dtype=DTYPE).repeat(width, 1).cumsum(0)
+
+    program.block.twists.append(lambda block, h: h + table(h.size(1))[:, -1] / HIDDEN if when() else h)
+
+
+def memoised_draw(program, when):
+    scale = functools.lru_cache(lambda width: 0.5 + torch.rand(width, dtype=DTYPE))
+    program.block.twists.append(lambda block, h: h * scale(h.size(1)) if when() else h)
+
+
+def sobol_sequence():
+    engine = torch.quasirandom.SobolEngine(1)
+    return lambda: engine.draw()[0]
+
+
+def filled_queue():
+    waiting = queue.Queue()
+    for number in range(300):
+        waiting.put(number % 7)
+    return lambda: waiting.get_nowait()
+
+
+def lines_of_text():
+    text = io.StringIO("1\n2\n3\n" * 99)
+    return lambda: int(text.readline())
+
+
+def learning_rates():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    optimizer.step()
+
+    def advance():
+        schedule.step()
+        return optimizer.param_groups[0]["lr"]
+
+    return advance
+
+
+SOURCES = [sobol_sequence, filled_queue, lines_of_text, learning_rates]
+
+
+def source_of_numbers(program, when):
+    """Objects of Python's and torch's own, which give another number each time."""
+    draw = program.choices.choice(SOURCES)()
+    anywhere(program, lambda values: values * (1 + 0.1 * draw()) if when() else values)
+
+
+def loader_that_starts_again(program, when):
+    loader = torch.utils.data.DataLoader(torch.randn(6, WIDTH, dtype=DTYPE), 3, shuffle=True)
+    batches = iter(())
+
+    def term(loss, model, scores, batch):
+        nonlocal batches
+        if not when():
+            return loss
+        if (x := next(batches, None)) is None:
+            x = next(batches := iter(loader))
+        return loss + 0.1 * model(x).square().mean()
+
+    program.loss.terms.append(term)
+
+
+def critic_trained_in_the_loss(program, when):
+    critic = nn.Linear(CLASSES, 1, dtype=DTYPE)
+    optimizer = torch.optim.Adam(critic.parameters(), 0.05)
+
+    def term(loss, model, scores, batch):
+        if when():
+            optimizer.zero_grad()
+            (critic(scores.detach()) - 1).square().mean().backward()
+            optimizer.step()
+        return loss + 0.1 * (scores @ critic.weight.detach().clone().T).square().mean()
+
+    program.loss.terms.append(term)
+    program.observers.append(lambda: critic.weight)
+
+
+def teacher_averaged_in_the_loss(program, when):
+    teacher = torch.optim.swa_utils.AveragedModel(program.model.head).requires_grad_(False)
+
+    def term(loss, model, scores, batch):
+        if when():
+            teacher.update_parameters(model.head)
+        return loss + 0.1 * (scores - teacher(batch[0])).square().mean()
+
+    program.loss.terms.append(term)
+    program.observers.append(lambda: teacher.n_averaged)
+
+
 TWISTS = [
+    *[source_of_numbers] * 2,
+    memoised_table,
+    memoised_draw,
+    loader_that_starts_again,
+    critic_trained_in_the_loss,
+    teacher_averaged_in_the_loss,
     *[counter] * 4,
     *[silent_counter, switch_between_passes, shared_draw] * 2,
     carried_state,

@@ -74,6 +74,7 @@ class Recomputation:
     def __init__(self, hooks: Hooks, strategy: str, memo: Callable[[], Memo] | None = None) -> None:
         self.hooks, self.strategy, self.memo = hooks, strategy, memo
         self._calls: list[_Call] = []
+        self.outer_modes: list[Any] = []
         hooks.around_pass += [without_autocast_cache, self._micro_batch]
         hooks.assume(strategy, "the hooks on all modules", lambda: bool(_torch.global_forward_hooks()))
 
@@ -98,9 +99,11 @@ class Recomputation:
 
     @contextmanager
     def _micro_batch(self) -> Iterator[None]:
+        self.outer_modes = _torch.dispatch_modes()  # the backward pass runs under these too
         try:
             yield
         finally:
+            self.outer_modes = []
             # A call can be part of a cycle through the graph, which the collector cannot see.
             while self._calls:
                 self._calls.pop().forget()
@@ -137,6 +140,9 @@ class _Call:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracer.note("host", CALL_SECONDS)
+        for mode in (*_torch.function_modes(), *_torch.dispatch_modes()):
+            if is_users(type(mode).__module__) and mode not in self._owner.outer_modes:
+                raise self._violation(f"runs under your {type(mode).__name__}, and its second run would not")
         inputs: dict[Tensor, _Input] = {}
         objects: list[Any] = []
 
