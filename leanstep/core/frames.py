@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Line = tuple[CodeType | None, int]
 OWN_PACKAGE = __name__.partition(".")[0]
+_PASSED_OVER = frozenset({"torch", OWN_PACKAGE, "contextlib"})
 _user_calls = 0
 
 
@@ -65,7 +66,7 @@ def caller_line() -> Line:
     """The innermost line of the user's code or of a library; (None, 0) if there is none."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not call_user.__code__:
-        if frame_package(frame) not in ("torch", OWN_PACKAGE, "contextlib"):
+        if package_of(frame.f_globals.get("__name__")) not in _PASSED_OVER:
             # Not the instruction: the interpreter moves a call to a neighbouring one as it warms up.
             return frame.f_code, frame.f_lineno
         frame = frame.f_back

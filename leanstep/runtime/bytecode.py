@@ -28,6 +28,7 @@ _WRITING_CALLS = {
     "setdefault",
 }
 _WRITING_CALLS |= {"pop", "popleft", "popitem", "remove", "discard", "clear", "insert", "rotate", "heappop"}
+_SETTERS = ("setattr", "train", "eval")
 _WRITING_KEYWORDS = ("out", "inplace")
 
 
@@ -39,6 +40,7 @@ class Mentions:
     appended: frozenset[str]  # variables and attributes whose `append` it calls
     used: frozenset[str]  # those that it does anything else with
     stored: frozenset[str]  # variables and attributes whose items it may set
+    sets_attributes: bool  # or the mode of a module
     writes: bool  # it has the syntax to change a tensor in place
 
 
@@ -77,6 +79,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(appended),
         frozenset(used),
         frozenset(name for part in codes for name in _stored(part)),
+        any(i.opname == "STORE_ATTR" for i in instructions) or not names.isdisjoint(_SETTERS),
         writes,
     )
 

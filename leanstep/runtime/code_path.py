@@ -65,6 +65,7 @@ class CodePath:
         self._known, self._rows, self._learns, self._probed = known, rows, learns, probed
         self._makers: dict[int, tuple[Any, int]] = {}
         self.violation: PlanViolation | None = None
+        self.is_settled = False  # nothing within reach has changed since a pass that was followed
         self.numbers: list[tuple[Line, float]] = []  # that a tensor with a gradient met
         for index, tensor in enumerate(trees.tensors_in(batch)):
             self._made(tensor, -1 - index)
@@ -81,8 +82,8 @@ class CodePath:
         with _torch.no_function_modes():  # a look at a stand-in must not make it compute its values
             outlines = [self._outline(value, func, first) for value in values]
         # Two calls on one line may differ only in an axis. Makers, which are numbers, are left out.
-        settings = (outline for outline in outlines if isinstance(outline, str | tuple))
-        site = sites.setdefault((func, id(line[0]), line[1], *map(_without_makers, settings)), len(sites))
+        settings = [o if type(o) is str else _texts(o) for o in outlines if type(o) in (str, tuple)]
+        site = sites.setdefault((func, id(line[0]), line[1], *settings), len(sites))
         self.require((site, *(kwargs or ()), *outlines), line)
         result = call()
         if isinstance(result, Tensor):
@@ -95,6 +96,18 @@ class CodePath:
         elif result is None and first is not None:  # an assignment to part of it
             self._made(first, site)
         return result
+
+    def run_block(self, call: Callable[[], Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """To the rest of the pass a block is one call, whether or not the calls inside it are followed."""
+
+        def inside() -> Any:
+            makers, self._makers = self._makers, dict(self._makers)
+            try:
+                return call()
+            finally:
+                self._makers = makers
+
+        return self.run(inside, "a block", args, kwargs)
 
     def end(self, loss: Tensor) -> None:
         if self.violation is not None:  # the user's code has caught it
@@ -117,21 +130,21 @@ class CodePath:
         return found[1] if found is not None and found[0]() is tensor else None
 
     def _outline(self, value: Any, func: Any, first: Tensor | None) -> Any:
+        if value is None or type(value) in (bool, str):
+            return str(value)
         if isinstance(value, Tensor):
             maker = self._maker(value)
             is_weight = self._probed and (maker is None or maker < 0) and not value.dim()
             if is_weight and value.is_floating_point() and not value.requires_grad:
                 return maker, _magnitude(value.item())
             return maker
-        if value is None or isinstance(value, bool | str):
-            return str(value)
         if isinstance(value, int | float):
             return self._number(value, func, first)
         if isinstance(value, tuple | list):
             return self._several(value, func, first)
         if isinstance(value, slice):
             return self._several((value,), func, first)
-        return value if isinstance(value, torch.dtype) else type(value)
+        return value if isinstance(value, torch.dtype | str) else type(value)
 
     def _several(self, values: Any, func: Any, first: Tensor | None) -> Any:
         if len(values) > _LONGEST_TUPLE or func in _ARITHMETIC or (values and isinstance(values[0], Tensor)):
@@ -160,8 +173,8 @@ class CodePath:
         return "1" if number == 1 and isinstance(number, float) else "number"
 
 
-def _without_makers(outline: Any) -> Any:
-    return outline if type(outline) is str else tuple(part for part in outline if type(part) is str)
+def _texts(outline: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple([part for part in outline if type(part) is str])
 
 
 def _magnitude(number: float) -> str:

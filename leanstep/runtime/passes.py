@@ -41,15 +41,18 @@ class Passes:
         for begin in self.hooks.before_forward:
             begin(batch)
         with entered(self.hooks.around_forward), watcher:
-            outer = running_progress.set(self.hooks.progress)
-            try:
-                result = call_user(self._loss_fn, self.hooks.model, batch)
-            finally:
-                running_progress.reset(outer)
-            for finish in self.hooks.after_loss:
-                result = finish(result)
-            loss, outputs = split_result(result)
-            return loss, trees.map_tensors(Tensor.detach, outputs)
+            return call_user(self._result, batch)
+
+    def _result(self, batch: Any) -> tuple[Tensor, Any]:
+        outer = running_progress.set(self.hooks.progress)
+        try:
+            result = self._loss_fn(self.hooks.model, batch)
+        finally:
+            running_progress.reset(outer)
+        for finish in self.hooks.after_loss:
+            result = finish(result)
+        loss, outputs = split_result(result)
+        return loss, trees.map_tensors(Tensor.detach, outputs)
 
     def backward(self, loss: Tensor, weight: float, *, last: bool) -> None:
         hooks = self.hooks

@@ -118,17 +118,24 @@ class Follower:
         self.reach = find()
         self._last: PythonState | None = None
         self._size: int | None = None
+        self._is_current = False  # the latest state has just been found to hold
 
     def refresh(self) -> None:
         self.reach, self._last, self._size = self._find(), None, None
 
-    def catch_up(self) -> None:
-        """Look afresh if anything but plain values has changed since the latest state."""
-        if self._last is not None and any(map(_leads_elsewhere, self._last.changes())):
+    def catch_up(self) -> bool:
+        """Look afresh if anything but plain values has changed. Returns whether anything at all has."""
+        changes = [] if self._last is None else self._last.changes()
+        if any(map(_leads_elsewhere, changes)):
             self.refresh()
+        self._is_current = self._last is not None and not changes
+        return not self._is_current
 
     def state(self, *, remember: bool = True) -> PythonState:
         """What is `remember`ed for `catch_up` keeps replaced tensors alive until then."""
+        is_current, self._is_current = self._is_current, False
+        if is_current and self._last is not None and not self.reach.iterators:  # which get stand-ins
+            return self._last
         state = PythonState(self.reach, also=self._also)
         size = state.size()
         self._size = size if self._size is None else self._size

@@ -86,6 +86,7 @@ class Reach:
         self.labels: dict[int, str] = {}  # of each container and holder
         self.names = set(_ALWAYS_CALLED)
         self.writes = False  # some of the code could change a tensor in place
+        self.has_users_code = self.sets_attributes = False
         self.has_functions = False  # some of it is a `torch.autograd.Function`
         self._stored: set[str] = set()
         self._waiting: list[tuple[str, Any, int]] = []  # entered only if the code turns out to use them
@@ -322,9 +323,11 @@ class Reach:
         module = function.__globals__.get("__name__")
         if not (is_users(module) or (is_root and package_of(module) != OWN_PACKAGE)):
             return
+        self.has_users_code = True
         found, depth = mentions(function.__code__), min(depth, 1)
         self.names |= found.names
         self.writes |= found.writes
+        self.sets_attributes |= found.sets_attributes
         self._appended |= found.appended
         self._used |= found.used
         self._stored |= found.stored

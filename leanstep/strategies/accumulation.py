@@ -11,10 +11,12 @@ from leanstep.analysis.splits import Unsplittable
 from leanstep.core.figures import Numerics
 from leanstep.core.options import Options
 from leanstep.core.resources import Resource
+from leanstep.runtime.blocks import Block
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.normalisers import Count, unwatched
+from leanstep.runtime.reach import Reach
 from leanstep.runtime.schedule import MicroBatches
-from leanstep.runtime.split_guard import SplitGuard
+from leanstep.runtime.split_guard import SplitGuard, as_one_call
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected, sentence
 from leanstep.tracing.estimate import Estimate
@@ -74,9 +76,12 @@ class GradientAccumulation(Strategy):
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         split = usable_split(analysis)
         hooks.has_modes |= split.needs_watching or not split.inexact
-        for block in analysis.blocks if split.needs_watching else ():
+        fixed = [] if split.inexact or analysis.compiles else analysis.fact(_blocks_of_libraries)
+        for block in analysis.blocks if split.needs_watching else fixed:
             if block.span is None and not analysis.reduces_to_scalar(block):
                 hooks.wrap(block, unwatched)
+        for block in fixed:
+            hooks.wrap(block, as_one_call)
 
     def schedule(self, analysis: Analysis) -> MicroBatches:
         split = usable_split(analysis)
@@ -127,6 +132,10 @@ class GradientAccumulation(Strategy):
         return (
             "inexact" if split.inexact else "other_random_draws" if split.draws_random else "reordered_sums"
         )
+
+
+def _blocks_of_libraries(analysis: Analysis) -> list[Block]:
+    return [b for b in analysis.blocks if b.span is None and not Reach(b.named_modules()).has_users_code]
 
 
 def usable_split(analysis: Analysis) -> Split:

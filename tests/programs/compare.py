@@ -80,6 +80,7 @@ class Recipe:
     clip: float | None
     verify: bool
     fails_at: int | None
+    device: str = "cpu"
 
     @classmethod
     def of(cls, seed):
@@ -107,6 +108,8 @@ class Recipe:
         program = Program(choices, TIGHT_ROWS if self.plan == "tight" else choices.choice([11, 12, 16]))
         for twist in self.twists:
             twist(program, When(choices))
+        program.model.to(self.device)
+        program.on_batch.append(lambda step, *batch: tuple(tensor.to(self.device) for tensor in batch))
         program.optimizer = choices.choice(hooks.OPTIMIZERS)(list(program.model.parameters()))
         return program
 
@@ -115,7 +118,7 @@ class Recipe:
             "max_grad_norm": self.clip,
             "verify": self.verify,
             "mixed_precision": "no",
-            "device": "cpu",
+            "device": self.device,
         }
         if not isinstance(self.plan, str):
             options["plan"] = self.plan

@@ -46,14 +46,28 @@ def test_one_twist(twist, plan, start):
     assert_same(twist, plan, start)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("twist", "plan"),
+    [
+        (hooks.clipping_function, SPLIT),
+        (state.counter_in_a_block, BLOCKS),
+        (losses.mode_around_the_model, BLOCKS),
+    ],
+)
+def test_a_backward_pass_in_another_thread(monkeypatch, twist, plan):
+    monkeypatch.setattr(state, "PLACES", [state.in_context])
+    assert_same(twist, plan, 3, "cuda")
+
+
 def test_a_wrong_update_is_found(monkeypatch):
     monkeypatch.setattr("leanstep.runtime.splitting.LossWeights.weigh", lambda self, total: (1.0, 1.0))
     assert check(Recipe(0, (), SPLIT, None, False, None)).verdict == "wrong"
 
 
-def assert_same(twist, plan, start):
+def assert_same(twist, plan, start, device="cpu"):
     def from_the_start(program, when):
         when.start, when.period = start, 1
         twist(program, when)
 
-    assert check(Recipe(0, (from_the_start,), plan, None, False, None)) == compare.Outcome("same")
+    assert check(Recipe(0, (from_the_start,), plan, None, False, None, device)) == compare.Outcome("same")
