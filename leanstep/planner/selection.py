@@ -1,13 +1,15 @@
 """Searches on estimates, traces the winner, and corrects the estimates by what the trace shows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.core import progress
 from leanstep.core.faults import logger
+from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan, Settings
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Trace
 from leanstep.planner.budget import Limits
 from leanstep.planner.decision import Decision
@@ -15,6 +17,7 @@ from leanstep.planner.predictor import Outcome
 from leanstep.planner.search import NEVER, Choice, Score, Search
 from leanstep.planner.sharding import search_across_ranks
 from leanstep.strategies.base import Declined, Strategy
+from leanstep.strategies.build import conflict
 from leanstep.strategies.registry import STRATEGIES, strategies_of
 from leanstep.tracing.footprint import safety_margin
 from leanstep.tracing.timing import remapping_seconds
@@ -28,10 +31,33 @@ _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
 _WORTH_A_CHECK = 0.98  # of the best checked plan's cost
 _POOR_ESTIMATE = 0.1  # of the budget: after such an error, every candidate is traced
+_SLIGHT = 0.04  # of the budget
 _WORTH_A_FORWARD_PASS = 1.3
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
 # runs, and where lower precision rarely pays.
 _PENALTIES = {"other_random_draws": (1.03, 2.0), "lower_precision": (1.1, 4.0), "inexact": (1.5, 4.0)}
+
+
+def gaps(hardware: Hardware, limits: Limits) -> int:
+    """What the allocator is expected to lose between tensors."""
+    return hardware.is_cuda * int(limits.room * _GAPS + min(_LEAST_GAPS, limits.room / 20))
+
+
+def all_on(planner: "Planner", plan: Plan, declined: Mapping[str, Declined], limits: Limits) -> Plan:
+    """The plan, with each strategy that it can take at its strongest."""
+    analysis = planner.predictor.analysis
+    for name, kind in STRATEGIES.items():
+        offer = None if kind.role == "fixed" else declined.get(name) or planner.offer(name)
+        if not offer or isinstance(offer, Declined):
+            continue
+        family = [kind.from_settings(settings) for settings in offer[0]]
+        if Resource.OPERATOR_ORDER in kind.claims:  # tiny tiles are slow, and save little more
+            enough = family[-1].estimated_saving(analysis) - _SLIGHT * limits.room
+            family = [next(level for level in family if level.estimated_saving(analysis) >= enough)]
+        strategies = strategies_of(trial := plan.using(name, family[-1].settings()))
+        if not any(conflict(strategy, strategies) for strategy in strategies):
+            plan = trial
+    return plan
 
 
 class Selection:
@@ -45,7 +71,7 @@ class Selection:
         self._plain = planner.baseline or Trace()
         self._predictor, self._analysis = planner.predictor, planner.predictor.analysis
         self._estimates = planner.estimator.is_usable
-        self._gaps = planner.hardware.is_cuda * int(limits.room * _GAPS + min(_LEAST_GAPS, limits.room / 20))
+        self._gaps = gaps(planner.hardware, limits)
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
         self._checked: dict[Plan, Decision | None] = {}
         self._scores: dict[tuple[Plan, int], Score] = {}
@@ -65,12 +91,23 @@ class Selection:
                 break
             if self._check(plan):
                 break
+        if self.planner.estimator.is_usable and not any(d and d.fits for d in self._checked.values()):
+            self._check_all_on(base)
         found = [(plan, decision) for plan, decision in self._checked.items() if decision is not None]
         fitting = [pair for pair in found if pair[1].fits]
         if fitting:
             return min(fitting, key=lambda pair: self.score(pair[0]).cost)[1]
         smallest = min((decision for _, decision in found), key=lambda d: d.need, default=None)
         return self.planner.with_shortfall(smallest or self._judge(base))
+
+    def _check_all_on(self, base: Plan) -> None:
+        """Estimates can miss what many strategies do together, and a refusal must not rest on them."""
+        plan = all_on(self.planner, base, self._declined, self.limits)
+        if plan not in self._checked:
+            found = self._predictor.tried(partial(self._judge, plan))
+            least = min((decision.need for decision in self._checked.values() if decision), default=NEVER)
+            if isinstance(found, Decision) and (found.fits or found.need < (1 - _SLIGHT) * least):
+                self._checked[plan] = found
 
     def _judge(self, plan: Plan) -> Decision:
         plan = Plan({**plan.strategies, **self._always.strategies})

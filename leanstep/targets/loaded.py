@@ -11,6 +11,7 @@ from torch import nn
 
 from leanstep.core.errors import UsageError
 from leanstep.core.trace import Trace
+from leanstep.runtime.layers import hidden_matrices
 from leanstep.runtime.optimizer_set import OptimizerSet
 from leanstep.runtime.workload import LossFn, Workload
 
@@ -90,13 +91,9 @@ def make_optimizer(name: str | None, model: nn.Module) -> tuple[torch.optim.Opti
     return kind(parameters, **options), f"The optimizer is {described}, with torch's defaults."
 
 
-def _muon(model: Any, parameters: list[Any]) -> tuple[torch.optim.Optimizer, str]:
+def _muon(model: nn.Module, parameters: list[Any]) -> tuple[torch.optim.Optimizer, str]:
     """As its authors use it: on the hidden matrices, with AdamW for the rest."""
-    layers = [module for module in model.modules() if any(True for _ in module.parameters(recurse=False))]
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    outer = [*(m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)), head or layers[-1]]
-    excluded = {parameter for module in outer for parameter in module.parameters()}
-    matrices = dict.fromkeys(p for p in parameters if p.dim() == 2 and p not in excluded)
+    matrices = dict.fromkeys(weight for weight in hidden_matrices(model) if weight.requires_grad)
     if not matrices:
         raise UsageError("Muon updates hidden matrices, and the model trains none. Choose another optimizer.")
     muon, rest = torch.optim.Muon(list(matrices)), [p for p in parameters if p not in matrices]
