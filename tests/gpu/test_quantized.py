@@ -52,7 +52,13 @@ def test_weights_that_were_quantized_on_the_cpu_are_moved_with_their_scales(kind
 @pytest.mark.parametrize("placement", ["optimizer_offload", "weight_streaming"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_whole_parameters_are_updated_from_the_host(name, placement):
-    case, optimizer = models.language(**SIZES | {"depth": 2, "rows": 1, "length": 128}), OPTIMIZERS[name]
+    case = models.language(**SIZES | {"depth": 2, "rows": 1, "length": 128})
+
+    def optimizer(model):
+        for weight in model.parameters() if name == "torchao" else ():
+            weight.requires_grad_(weight.shape == (4096, 1024))  # each shape takes seconds to compile
+        return OPTIMIZERS[name](model)
+
     reference = plain(case, optimizer=optimizer, device="cuda")
     run = lean(
         case, steps=2, optimizer=optimizer, device="cuda", plan={placement: {}, "update_in_backward": {}}
