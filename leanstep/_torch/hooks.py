@@ -59,3 +59,8 @@ def compiled_graphs() -> int:
     from torch._dynamo.utils import counters
 
     return int(counters["stats"]["unique_graphs"])
+
+
+def hooks_registered() -> int:
+    """Counts the hooks of any sort that have been registered in this process."""
+    return torch.utils.hooks.RemovableHandle.next_id

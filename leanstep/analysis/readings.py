@@ -141,4 +141,6 @@ class Readings:
 def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_plain, value))
-    return None if isinstance(value, torch.Tensor) else "nan" if value != value else value
+    if isinstance(value, torch.Tensor | torch.ScriptObject):
+        return None
+    return "nan" if value != value else value

@@ -24,7 +24,7 @@ from leanstep.runtime.normalisers import LABEL_LOSSES, NormaliserCapture, loss_a
 
 UsersCall = tuple[Any, Any, int]  # a function of torch's, and the line of the user's that calls it
 _RECURRENT = frozenset({torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu})
-_EXPORTS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
+EXPORTS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
 _GRADIENT_HOOKS = frozenset({Tensor.register_hook, Tensor.retain_grad})
 _MASKED = ("nonzero", "masked_select", "index")
 _READS = ("_local_scalar_dense", "equal", "allclose")
@@ -316,7 +316,7 @@ class _Calls(NormaliserCapture):
             self.reads_size |= func in SIZES and not args[0].is_nested and bool(trace.rules.axes(args[0]))
             if func in NODES and not {"register_hook", "register_prehook"}.isdisjoint(code.co_names):
                 trace.obstacles.append(f"the gradient hook {where()} would see each micro-batch on its own")
-        if func in _EXPORTS and (tag := trace.tag_of(args[0])) is not None:
+        if func in EXPORTS and (tag := trace.tag_of(args[0])) is not None:
             trace.note_export(tag)
         elif func in _GRADIENT_HOOKS:
             trace.obstacles.append(f"the gradient hook {where()} would see each micro-batch on its own")

@@ -9,7 +9,6 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep import _torch
 from leanstep.analysis.axes import axes_of_parts, guess_axes, lists_in
@@ -18,6 +17,7 @@ from leanstep.analysis.dry_run import DryRun, DryRuns
 from leanstep.analysis.own_gradients import objection_to
 from leanstep.analysis.profile import ForwardProfile
 from leanstep.analysis.readings import Readings
+from leanstep.analysis.reductions import Reductions
 from leanstep.analysis.row_trace import RowTrace, UsersCall, UsersCalls
 from leanstep.analysis.state import StateChanges, StateWatch, changes_each_pass
 from leanstep.analysis.tags import Mixed, Rows, Tag, Total
@@ -27,7 +27,7 @@ from leanstep.core.faults import tolerate
 from leanstep.core.frames import Line, where
 from leanstep.core.reasons import Code
 from leanstep.runtime.bytecode import is_users
-from leanstep.runtime.normalisers import SUMS, Count, NormaliserCapture, Site
+from leanstep.runtime.normalisers import Count
 from leanstep.runtime.splitting import Axes, Divisor, Split
 from leanstep.runtime.workload import Workload
 
@@ -290,32 +290,6 @@ def _joining_rule(leaf: Any, tag: Tag | None, rows: int) -> int | Divisor | None
     return None
 
 
-class _Reductions(NormaliserCapture):
-    def __init__(self) -> None:
-        super().__init__(None)
-        self.means: list[Site] = []
-        self.tallies: list[Site] = []
-        self.denominators: list[Site] = []  # the tallies that meet a tensor with a gradient
-        self._origins = WeakIdKeyDictionary()
-
-    def _watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        result = super()._watch(func, args, kwargs)
-        origins = [self._origins[t] for t in trees.flat_tensors(*args) if t in self._origins]
-        if origins and isinstance(result, Tensor):
-            if result.requires_grad:
-                self.denominators += origins
-            elif not result.dim():
-                self._origins[result] = origins[0]
-        return result
-
-    def keep(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        if func in SUMS and not result.requires_grad:
-            self.tallies.append(site)
-            self._origins[result] = site
-        elif func not in SUMS and result.requires_grad and kwargs.get("reduction") != "sum":
-            self.means.append(site)
-
-
 def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
     """Unless it only cuts rows there is no axis to follow, and the weights are a guess for the probe."""
     split = Split(
@@ -330,20 +304,19 @@ def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile
             return _with_state(replace(traced, splitter=split.splitter, doubt=split.doubt), state)
         if traced.guess and traced.code is not Code.NOT_UNDERSTOOD:
             objection = traced.reason
-    reductions = _Reductions()
+    reductions = Reductions()
     try:
         with dry_run(micro_batches[0]) as run, torch.enable_grad(), profile.sparing():
             watch = StateWatch(run.workload.reach)
             first, outputs = _tainted(run, reductions)
-            state = watch.judge(first, lambda: _tainted(run, _Reductions())[0])
+            state = watch.judge(first, lambda: _tainted(run, Reductions())[0])
     except UsageError:
         raise
     except Exception as error:
         raise UsageError(
             f"loss_fn fails on a micro-batch from split_batch: {type(error).__name__}: {error}"
         ) from error
-    sites = dict.fromkeys(reductions.means + reductions.denominators or reductions.tallies[-1:])
-    divisors: tuple[Divisor, ...] = tuple(map(Count, sites)) or ("nothing",)
+    divisors, objection = reductions.divisors(), objection or reductions.objection
     rules: dict[trees.Path, int | Divisor] = {
         path: 0 if leaf.dim() else divisors[0]
         for path, leaf in trees.leaves(outputs).items()
@@ -353,7 +326,7 @@ def _with_splitter(workload: Workload, dry_run: DryRuns, profile: ForwardProfile
     return Unsplittable(objection, split) if objection else _with_state(split, state)
 
 
-def _tainted(run: DryRun, reductions: _Reductions) -> tuple[RowTrace, Any]:
+def _tainted(run: DryRun, reductions: Reductions) -> tuple[RowTrace, Any]:
     """Run a pass in which all that comes from the batch has a tag. Returns its trace and its outputs."""
     trace = RowTrace(_NO_ROWS)
     for tensor in trees.tensors_in(run.batch):

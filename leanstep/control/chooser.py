@@ -20,7 +20,7 @@ from leanstep.planner.budget import Limits, least
 from leanstep.planner.decision import Decision
 from leanstep.planner.measure import held_tensors
 from leanstep.planner.planner import Planner
-from leanstep.planner.verify import verify
+from leanstep.planner.verify import needs_probe, verify
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
 from leanstep.strategies.registry import claimant
@@ -84,7 +84,8 @@ class Chooser:
     def verify(self, planner: Planner, decision: Decision, batch: Any) -> Failure | None:
         """Compare the plan with the plain step on real data, unless that has been done for its parts."""
         job, lessons, train = self._job, self._lessons, planner.options.train
-        if self._options.verify and not lessons.is_verified(decision.plan, train):
+        wanted = self._options.verify or (self._options.ranks == 1 and needs_probe(planner, decision.plan))
+        if wanted and not lessons.is_verified(decision.plan, train):
             progress.say("verifying the plan on real data")
             if self._options.ranks > 1:
                 result = agreement.verify_on_rank(job, lessons, planner, decision, batch)

@@ -62,10 +62,16 @@ def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | F
     finally:
         for parameter in planner.predictor.workload.parameters():
             parameter.grad = None
-    split = usable_split(planner.predictor.analysis) if _SPLIT in plan else None
-    if split is not None and split.doubt and not split.inexact:
-        return Failure(_SPLIT, f"Nothing shows that a split is exact: {split.doubt}, and {obstacle}.")
+    if needs_probe(planner, plan):
+        doubt = usable_split(planner.predictor.analysis).doubt
+        return Failure(_SPLIT, f"Nothing shows that a split is exact: {doubt}, and {obstacle}.")
     return Verification("unverified", f"{obstacle[0].upper()}{obstacle[1:]}.")
+
+
+def needs_probe(planner: Planner, plan: Plan) -> bool:
+    """Whether only real data can show that the plan's split is exact, as with `split_batch`."""
+    split = usable_split(planner.predictor.analysis) if _SPLIT in plan else None
+    return split is not None and bool(split.doubt) and not split.inexact
 
 
 class _ReferenceFailed(Exception):

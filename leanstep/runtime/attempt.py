@@ -27,6 +27,7 @@ class Attempts:
         self.step = step
         self._effects, self._changes_batch = effects, effects.inputs
         self._replays: dict[int, Replay] = {}
+        self._hooks_seen: int | None = None
         # A step that may turn out not to be exact is retried far more often than one that may only run out.
         self._is_guarded = bool(step.hooks.wrappers or step.hooks.has_modes)
 
@@ -43,13 +44,15 @@ class Attempts:
     def guarded(self, batch: Any, action: Callable[[], T], arguments: Sequence[Any] = ()) -> T:
         """Call `action`, which is the step or a part of it. It may also change the objects in `arguments`."""
         scope, progress = self._scope, self.step.hooks.progress
+        if self._hooks_seen not in (None, _torch.hooks_registered()) and not scope.follows:
+            scope.follower.refresh()  # a new hook may keep state
         scope.catch_up()
         with rewindable(scope.reach.iterators, self._replays):
             progress.snapshot = Snapshot(scope, arguments, only=True)
             try:
                 return self._run(batch, action, progress.snapshot)
             finally:
-                progress.snapshot = None
+                progress.snapshot, self._hooks_seen = None, _torch.hooks_registered()
 
     def _run(self, batch: Any, action: Callable[[], T], snapshot: Snapshot) -> T:
         step = self.step

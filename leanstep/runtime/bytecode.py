@@ -28,7 +28,7 @@ _WRITING_CALLS = {
     "setdefault",
 }
 _WRITING_CALLS |= {"pop", "popleft", "popitem", "remove", "discard", "clear", "insert", "rotate", "heappop"}
-_SETTERS = ("setattr", "train", "eval")
+_SETTERS = ("setattr", "delattr", "train", "eval", "requires_grad_", "add_module", "functional_call")
 _WRITING_KEYWORDS = ("out", "inplace")
 
 
@@ -79,7 +79,7 @@ def mentions(code: CodeType) -> Mentions:
         frozenset(appended),
         frozenset(used),
         frozenset(name for part in codes for name in _stored(part)),
-        any(i.opname == "STORE_ATTR" for i in instructions) or not names.isdisjoint(_SETTERS),
+        any(i.opname == "STORE_ATTR" for i in instructions) or any(map(_is_setter, names)),
         writes,
     )
 
@@ -120,6 +120,10 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _nested(constant)
+
+
+def _is_setter(name: str) -> bool:
+    return name in _SETTERS or name.startswith("register_")
 
 
 def _is_augmented(instruction: dis.Instruction) -> bool:

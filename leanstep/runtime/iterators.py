@@ -4,7 +4,7 @@ import multiprocessing.queues
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -15,6 +15,7 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core import frames, trees
 from leanstep.runtime.generators import RandomState, global_generators
+from leanstep.runtime.normalisers import NormaliserCapture
 
 SOURCES = (Iterator, queue.Queue, queue.SimpleQueue, multiprocessing.queues.Queue)
 
@@ -92,7 +93,8 @@ class Replay:
 
     def _read(self, take: Callable[[], Any]) -> _Read:
         generators, item, error = global_generators(torch.device("cpu")), None, None
-        with _torch.unobserved() if self.is_trial else nullcontext():
+        # A check that raised in here would end a generator for good.
+        with _torch.unobserved() if self.is_trial else _torch.function_mode_lifted(_is_check):
             before = RandomState(generators)
             try:
                 item = take()
@@ -107,6 +109,10 @@ class Replay:
         while self.places and not self._reads:
             if (place := self.places.pop()).get() is self:
                 place.put(self.source)
+
+
+def _is_check(mode: Any) -> bool:
+    return isinstance(mode, NormaliserCapture)
 
 
 @contextmanager

@@ -124,6 +124,18 @@ class Reach:
         names = (*self.arrays, *(self.labels[id(container)] for container in self.large))
         return self._stored.intersection(map(last_name, names))
 
+    def without_stock_layers(self) -> "Reach":
+        """Leave out the tables of torch's own layers and of the weights, where no code sets anything."""
+        if not self.sets_attributes:
+            layers = [m for m in self.modules if type(m).__module__.startswith("torch.nn.modules")]
+            layers = [m for m in layers if not (_torch.own_children(m) or _torch.forward_hooks(m))]
+            tables = {id(vars(layer)) for layer in layers}
+            tables |= {id(vars(layer).get(key)) for layer in layers for key in _torch.MODULE_TABLES}
+            self.dicts = [table for table in self.dicts if id(table) not in tables]
+            self.empty = [table for table in self.empty if id(table) not in tables]
+            self.holders = [holder for holder in self.holders if type(holder) is not WeightSettings]
+        return self
+
     def _enter_used(self) -> None:
         """Enter the files that the step reads, and the optimizers that it steps by itself."""
         for name, value, depth in self._waiting:

@@ -60,7 +60,9 @@ class SnapshotScope:
     ) -> None:
         """Unless it `follows`, it looks for new state only when a buffer has been replaced."""
         self.effects, self._device, self.follows = effects, device, follows or effects.moves_state
-        self.follower = Follower(find, effects.written)
+        self.follower = Follower(
+            find if self.follows else lambda: find().without_stock_layers(), effects.written
+        )
         self._changing = set(effects.tensors)
         self._sort()
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep import _torch
 from leanstep.core import tracer
 from leanstep.runtime.hooks import Hooks, entered
 from leanstep.runtime.passes import Passes
 from leanstep.runtime.schedule import Schedule, WholeBatch
 from leanstep.runtime.update import Updater
 from leanstep.runtime.workload import Workload
-from leanstep.runtime.zero_grad import add_back
+from leanstep.runtime.zero_grad import Carried, add_back
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,16 @@ class Step:
         tracer.note("step")
         updater, result = hooks.begin_step(), None
         hooks.clear_gradients()
+        carried = hooks.progress.carried or {}
         try:
+            if carried and hooks.scaler is None and _torch.has_backward_hooks((), carried):
+                add_back(carried)  # a hook sees them together with the new gradients
+                carried = {}
             with torch.enable_grad(), entered(hooks.around_step), hooks.attached():
                 loss, outputs = self.schedule.run(self.passes, hooks.backend.place(batch), train=True)
             tracer.note("phase", "optimizer")
             loss = hooks.reducer.reduce(hooks.parameters, loss)
-            result = StepResult(loss, outputs, *self._update(updater))
+            result = StepResult(loss, outputs, *self._update(updater, carried))
             return result
         finally:
             updater.release()
@@ -69,7 +74,7 @@ class Step:
             hooks.reducer.end_step()
         return StepResult(hooks.reducer.reduce([], loss), outputs, updated=False)
 
-    def _update(self, updater: Updater) -> tuple[bool, Tensor | None]:
+    def _update(self, updater: Updater, carried: Carried) -> tuple[bool, Tensor | None]:
         workload, hooks, norm = self.workload, self.hooks, None
         if hooks.placement.weights_on_host:
             updater.release()  # gradients on the host must have arrived
@@ -79,7 +84,7 @@ class Step:
             checks = reducer.gather("the check for overflow", scaler.unscale(hooks.gradients()))
             finite, too_low = map(all, zip(*checks, strict=True))
         if finite and not too_low:
-            add_back(hooks.progress.carried or {})
+            add_back(carried)
             if workload.on_gradients is not None:
                 workload.on_gradients(workload.model)
             if workload.max_grad_norm is not None:

@@ -92,7 +92,7 @@ class GradientAccumulation(Strategy):
         """Unequal micro-batches, no larger than the plan's."""
         split = usable_split(analysis)
         if split.splitter is not None or self.micro_batch_size is None:
-            return type(self)(pieces=2)
+            return type(self)(pieces=min(self.pieces or 2, 3))
         return type(self)(min(self.micro_batch_size, (split.rows(sample) + 1) // 2))
 
     def _count(self, split: Split, batch: Any) -> int:

@@ -25,6 +25,9 @@ PLANS = [
     SPLIT | BLOCKS,
     {"gradient_accumulation": {"pieces": 3}},  # through split_batch
     {"activation_checkpointing": {"segment_ratio": 2}},
+    {"activation_checkpointing": {"segment_ratio": 2, "nested": True}},
+    {"tiling": {"tile": 1024, "keep_draws": True}},
+    {"tiling": {"tile": 1024, "keep_draws": True, "across_blocks": True}},
     {"lean_update": {"fused": True}},
     SLICES,
     SLICES | {"update_in_backward": {}},

@@ -46,13 +46,9 @@ def backward_hook(program, when):
     def reads_other_weights(weight):
         seen.append(float(head.weight.detach().sum() + head.weight.grad.sum()))
 
-    def normalise(weight):
-        weight.grad.copy_(clipped(weight.grad))
-
     register = program.choices.choice(
         [
             lambda: layer.weight.register_hook(clipped),
-            lambda: layer.weight.register_post_accumulate_grad_hook(normalise),
             lambda: layer.weight.register_post_accumulate_grad_hook(reads_other_weights),
             lambda: layer.register_full_backward_hook(lambda module, ins, outs: (clipped(ins[0]),)),
             lambda: layer.register_full_backward_pre_hook(lambda module, outs: (clipped(outs[0]),)),
@@ -60,6 +56,22 @@ def backward_hook(program, when):
     )
     program.at(when.start, lambda: layer.weight.requires_grad and register())
     program.observers.append(lambda: seen)
+
+
+def normalising_hook(program, when):
+    def normalise(weight):
+        weight.grad.copy_(clipped(weight.grad))
+
+    weight = program.block.down.weight
+    program.at(when.start, lambda: weight.register_post_accumulate_grad_hook(normalise))
+
+
+def noting_hook(program, when):
+    seen, head = [], program.model.head
+    program.at(
+        when.start, lambda: head.register_forward_hook(lambda _, args, scores: seen.append(len(scores)))
+    )
+    program.observers.append(lambda: sum(seen))
 
 
 def activation_hook(program, when):
@@ -118,9 +130,10 @@ def reloaded_optimizer(program, when):
 
 
 def optimizer_hook(program, when):
-    seen, weights = [], list(program.model.parameters())
+    seen = []
 
     def note(optimizer, args, kwargs):
+        weights = program.model.parameters()
         if optimizer is program.optimizer:
             seen.append(sum(float(w.grad.norm() + w.detach().norm()) for w in weights if w.grad is not None))
 
@@ -235,6 +248,8 @@ TWISTS = [
     *[forward_hook, backward_hook] * 3,
     *[optimizer_hook, replaced_parameter] * 2,
     activation_hook,
+    normalising_hook,
+    noting_hook,
     node_hook,
     own_gradient,
     clipping_function,

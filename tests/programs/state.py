@@ -183,7 +183,11 @@ def silent_counter(program, when):
     anywhere(program, count)
 
 
-def switch_between_passes(program, when):
+def large_buffer_between_passes(program, when):
+    switch_between_passes(program, when, lambda program: in_buffer(program.block, 3000, through_data=True))
+
+
+def switch_between_passes(program, when, place=place):
     read, add = place(program)
     program.block.twists.append(lambda block, hidden: hidden * (1 + 0.5 * read()))
 
@@ -283,9 +287,12 @@ def auxiliary_losses(program, when):
     program.loss.terms.append(add)
 
 
-def second_loader(program, when):
+def generator_of_batches(program, when):
+    second_loader(program, when, [lambda items: (2 * item for item in items)])
+
+
+def second_loader(program, when, kinds=(iter, itertools.cycle, lambda items: map(abs, items))):
     batches = [torch.randn(3, WIDTH, dtype=DTYPE) * (1 + index / 4) for index in range(40)]
-    kinds = [iter, itertools.cycle, lambda items: (item for item in items), lambda items: map(abs, items)]
     loader = program.choices.choice(kinds)(batches)
 
     def term(loss, model, scores, batch):
@@ -434,6 +441,7 @@ TWISTS = [
     cache_by_version,
     auxiliary_losses,
     second_loader,
+    generator_of_batches,
     counting_iterator,
     weight_changed_by_the_pass,
 ]

@@ -20,7 +20,7 @@ from leanstep.runtime.bytecode import is_users
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.reach import Reach
 from leanstep.runtime.snapshot import Effects, Snapshot, SnapshotScope
-from leanstep.runtime.write_guard import at_risk, copied_on_write
+from leanstep.runtime.write_guard import at_risk, copied_on_write, written_unseen
 
 
 class Memo(Protocol):
@@ -76,6 +76,7 @@ class Recomputation:
         self._calls: list[_Call] = []
         self.outer_modes: list[Any] = []
         hooks.around_pass += [without_autocast_cache, self._micro_batch]
+        hooks.around_forward.append(self._watching_data)
         hooks.assume(strategy, "the hooks on all modules", lambda: bool(_torch.global_forward_hooks()))
 
     def add(self, block: Block, effects: Effects) -> None:
@@ -96,6 +97,18 @@ class Recomputation:
             return call.run(args, kwargs)
 
         self.hooks.wrap(block, _Recomputed(run))
+
+    def _watching_data(self) -> AbstractContextManager[None]:
+        """The rest of the step may change a block's buffer after it has run."""
+        whole = self.hooks.progress.snapshot
+        if whole is None or Resource.OPERATORS in self.hooks.claims or not (tensors := written_unseen(whole)):
+            return nullcontext()
+
+        def snapshots(tensor: Tensor) -> list[Snapshot]:
+            own = filter(None, (call.snapshot for call in self._calls))
+            return [whole, *(snapshot for snapshot in own if tensor in snapshot.scope.reach.held)]
+
+        return copied_on_write(tensors, snapshots)
 
     @contextmanager
     def _micro_batch(self) -> Iterator[None]:
@@ -131,7 +144,7 @@ class _Call:
         self._slots: list[tuple[Any, torch.Size, torch.dtype]] = []
         self._arguments: Any = None
         self._versions: list[tuple[Tensor, int]] = []
-        self._snapshot: Snapshot | None = None
+        self.snapshot: Snapshot | None = None
         self._memo = owner.memo() if owner.memo else None
         kinds = {"cpu", owner.hooks.backend.device.type}
         self._autocast = [(k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds]
@@ -155,12 +168,12 @@ class _Call:
             return inputs[leaf]
 
         self._arguments = trees.map_leaves(keep, (args, kwargs))
-        self._snapshot = Snapshot(self._scope, objects)
+        self.snapshot = Snapshot(self._scope, objects)
         reach = self._scope.reach
         self.hooks.progress.still_read[id(self)] = ChainMap(reach.weights, reach.tensors)
         try:
             with (
-                self._guarded(self._snapshot),
+                self._guarded(self.snapshot),
                 saved_tensors_hooks(self._pack, _unpack),
                 self._memo.recording() if self._memo else nullcontext(),
             ):
@@ -178,7 +191,7 @@ class _Call:
             or not (tensors := at_risk(snapshot))
         ):
             return nullcontext()
-        return copied_on_write(tensors, list(filter(None, (snapshot, self.hooks.progress.snapshot))))
+        return copied_on_write(tensors, lambda _: filter(None, (snapshot, self.hooks.progress.snapshot)))
 
     def _keep(self, tensor: Tensor) -> _Input:
         value = tensor.detach()
@@ -199,14 +212,14 @@ class _Call:
         return slot
 
     def forget(self) -> None:
-        self._arguments = self._snapshot = self._memo = None
+        self._arguments = self.snapshot = self._memo = None
         self._versions = []
         self.hooks.progress.still_read.pop(id(self), None)
 
     def recompute(self) -> None:
-        if self._snapshot is None or self.running:
+        if self.snapshot is None or self.running:
             raise self._violation("needs its saved tensors outside the step's backward pass")
-        if not self._snapshot.is_intact() or any(_torch.version(t) != v for t, v in self._versions):
+        if not self.snapshot.is_intact() or any(_torch.version(t) != v for t, v in self._versions):
             raise self._violation("reads a tensor that was changed in place after it ran")
         slots = iter(self._slots)
         last = max(index for index, (slot, _, _) in enumerate(self._slots) if slot() is not None)
@@ -229,7 +242,7 @@ class _Call:
                 if enabled or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             args, kwargs = self._remade_arguments()
-            stack.enter_context(self._snapshot.revisited(again=not self.hooks.progress.own_backward))
+            stack.enter_context(self.snapshot.revisited(again=not self.hooks.progress.own_backward))
             stack.enter_context(saved_tensors_hooks(fill, self._never))
             if self._memo is not None:
                 stack.enter_context(self._memo.replaying())

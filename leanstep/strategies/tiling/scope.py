@@ -74,6 +74,7 @@ def _classified(func: Any) -> tuple[str, _Kind]:
     if name in _METADATA:
         return name, _Kind.METADATA
     is_torch = any(getattr(home, name, None) is func for home in (torch, Tensor, torch.linalg, torch.special))
+    is_torch &= name[:1] != "_" or name[:2] == "__"  # a private one may read the memory of what it makes
     is_known = name in _ONLY_OPERATORS or getattr(F, name, None) is func
     is_known |= (is_torch or name.startswith(("linalg_", "special_"))) and hasattr(_torch.aten, name)
     return name, _Kind.OPERATORS if is_known and name not in _NEEDS_VALUES else _Kind.OTHER

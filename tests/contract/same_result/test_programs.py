@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.programs import compare, hooks, losses, state
-from tests.programs.compare import BLOCKS, SPLIT, Recipe, check
+from tests.programs import hooks, losses, state
+from tests.programs.compare import BLOCKS, SPLIT, Outcome, Recipe, check
 
 ROOM = "room to spare"
 
@@ -37,6 +37,8 @@ def test_planning_takes_no_number_from_a_source(monkeypatch, source):
         (losses.branch_on_the_size, SPLIT, 3),
         (losses.other_operand, SPLIT, 3),
         (losses.mode_around_the_model, BLOCKS, 3),
+        (state.generator_of_batches, SPLIT, 3),
+        (state.large_buffer_between_passes, BLOCKS, 3),
         (hooks.node_hook, SPLIT, 3),
         (hooks.clipping_function, SPLIT, 3),
     ],
@@ -60,14 +62,35 @@ def test_a_backward_pass_in_another_thread(monkeypatch, twist, plan):
     assert_same(twist, plan, 3, "cuda")
 
 
+@pytest.mark.parametrize("seed", [0, 1], ids=["chunked", "interleaved"])
+@pytest.mark.parametrize("reduction", range(9, 24))
+def test_split_batch_is_never_wrong_though_the_mask_thins(monkeypatch, reduction, seed):
+    monkeypatch.setattr(losses, "REDUCTIONS", [losses.REDUCTIONS[reduction]])
+    twist, plan = starting(losses.masked_loss, 2), {"gradient_accumulation": {"pieces": 3}}
+    assert not check(Recipe(seed, (twist,), plan, None, False, None)).is_fault
+
+
+def test_a_hook_sees_the_gradients_that_zero_grad_has_kept(monkeypatch):
+    monkeypatch.setattr(hooks, "OPTIMIZERS", [lambda weights: hooks.KeepsGradients(weights, 0.03)])
+    assert_same(hooks.normalising_hook, ROOM, 2)
+
+
+def test_a_retry_takes_back_what_a_new_hook_has_noted():
+    assert check(Recipe(0, (starting(hooks.noting_hook, 2),), ROOM, None, False, 3)).verdict == "same"
+
+
 def test_a_wrong_update_is_found(monkeypatch):
     monkeypatch.setattr("leanstep.runtime.splitting.LossWeights.weigh", lambda self, total: (1.0, 1.0))
     assert check(Recipe(0, (), SPLIT, None, False, None)).verdict == "wrong"
 
 
-def assert_same(twist, plan, start, device="cpu"):
-    def from_the_start(program, when):
+def starting(twist, start):
+    def from_then_on(program, when):
         when.start, when.period = start, 1
         twist(program, when)
 
-    assert check(Recipe(0, (from_the_start,), plan, None, False, None, device)) == compare.Outcome("same")
+    return from_then_on
+
+
+def assert_same(twist, plan, start, device="cpu"):
+    assert check(Recipe(0, (starting(twist, start),), plan, None, False, None, device)) == Outcome("same")
