@@ -106,7 +106,7 @@ def fingerprint_of(
     recording(step, fingerprint)
     with (
         torch.compiler.set_stance("force_eager"),
-        preserved(step.workload, step.hooks.backend.device, also=changed),
+        preserved(replace(step.workload, batch=batch), step.hooks.backend.device, also=changed),
         _full_precision(),
     ):
         with nullcontext() if random else _NoDraws():

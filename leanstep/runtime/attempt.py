@@ -12,6 +12,7 @@ from leanstep.core import trees
 from leanstep.core.errors import UpdateInterruptedError, UsageError
 from leanstep.core.faults import PlanViolation, first_sentence, is_out_of_memory, raising_code
 from leanstep.runtime.iterators import Replay, rewindable
+from leanstep.runtime.reach import objects_in
 from leanstep.runtime.snapshot import ALWAYS_COPIED, Effects, Snapshot, SnapshotScope, can_copy
 from leanstep.runtime.step import Step, StepResult
 
@@ -39,7 +40,8 @@ class Attempts:
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
         self.step.hooks.progress.updater = None
-        return self.guarded(batch, partial(self.step.run if train else self.step.evaluate, batch))
+        action = partial(self.step.run if train else self.step.evaluate, batch)
+        return self.guarded(batch, action, objects_in(batch) if self._is_guarded else ())
 
     def guarded(self, batch: Any, action: Callable[[], T], arguments: Sequence[Any] = ()) -> T:
         """Call `action`, which is the step or a part of it. It may also change the objects in `arguments`."""

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import _torch
+from leanstep.core import trees
 from leanstep.core.frames import OWN_PACKAGE, package_of
 from leanstep.runtime.bytecode import is_users, mentions
 from leanstep.runtime.generators import GENERATOR_TYPES
@@ -137,19 +138,25 @@ class Reach:
         return self
 
     def _enter_used(self) -> None:
-        """Enter the files that the step reads, and the optimizers that it steps by itself."""
+        """Enter the attributes of tensors, files and optimizers, where the code could be changing them."""
+        for tensor, name in (*self.weights.items(), *self.tensors.items()) if self.sets_attributes else ():
+            if type(tensor) in (Tensor, nn.Parameter):
+                self._add(f"{name}.", vars(tensor), _DEEPEST - 1)
         for name, value, depth in self._waiting:
             if isinstance(value, io.IOBase):
                 if not _READS.isdisjoint(self.names) and _is_input(value):
                     self._holder(f"{name}.", Position(value), depth)
-            elif "step" in self.names:
+            elif "step" in self.names or self.sets_attributes or "param_groups" in self._stored:
                 groups = getattr(value, "param_groups", ())
+                self.dicts.append(vars(value))
+                self.labels[id(vars(value))] = f"{name}."
                 for group in groups:
                     self.dicts.append(group)
                     self.labels[id(group)] = f"{name}.param_groups"
-                if self._trained.isdisjoint(weight for group in groups for weight in group["params"]):
+                weights = tuple(weight for group in groups for weight in group["params"])
+                if "step" in self.names and self._trained.isdisjoint(weights):
                     self._add(f"{name}.state", getattr(value, "state", None), 0)
-                    self._add(name, tuple(weight for group in groups for weight in group["params"]), 0)
+                    self._add(name, weights, 0)
         self._walk()
 
     def _follow_data(self) -> None:
@@ -365,6 +372,12 @@ class Reach:
         self._entries(
             prefix, {key: variables[key] for key in keys if key in variables}, depth, holder.put, holder
         )
+
+
+def objects_in(batch: Any) -> list[Any]:
+    """The arrays and other objects in a batch, which a step could change."""
+    leaves = trees.leaves(batch).values()
+    return [leaf for leaf in leaves if type(leaf) not in ATOMS and not isinstance(leaf, Tensor)]
 
 
 def child_name(name: str, key: Any) -> str:

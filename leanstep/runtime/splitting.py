@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 
 from leanstep import _torch
@@ -15,6 +16,7 @@ from leanstep.core.faults import PlanViolation
 from leanstep.core.frames import Line, where
 from leanstep.core.resources import Resource
 from leanstep.runtime.code_path import CodePath
+from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.normalisers import Count, NormaliserCapture, Site
 from leanstep.runtime.outputs import joined, unjoinable, weighted
 from leanstep.runtime.workload import SplitBatch
@@ -77,7 +79,9 @@ class Split:
     def parts(self, batch: Any, count: int) -> list[Any]:
         """At most `count` micro-batches, the largest first. Give each to `piece` when its turn comes."""
         if self.splitter is not None:
+            random = RandomState(global_generators(torch.device("cpu")))  # the plain loop never calls it
             micro_batches = self.splitter(batch, count)
+            random.restore()
             if isinstance(micro_batches, Tensor | Mapping) or not (
                 micro_batches := list(micro_batches or ())
             ):

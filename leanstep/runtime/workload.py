@@ -11,7 +11,7 @@ from leanstep import _torch
 from leanstep.core.errors import UsageError
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.quantized import awaits_quantization
-from leanstep.runtime.reach import Reach
+from leanstep.runtime.reach import Reach, objects_in
 
 LossFn = Callable[[Any, Any], Any]
 SplitBatch = Callable[[Any, int], Sequence[Any]]
@@ -49,7 +49,8 @@ class Workload:
 
     def reach(self, *also: Any) -> Reach:
         """Find the state that the model and the loss can get at, and whatever is in `also`."""
-        return Reach(self.model.named_modules(), [self.loss_fn, *_torch.global_hook_tables(), *also])
+        roots = [self.loss_fn, *_torch.global_hook_tables(), *objects_in(self.batch), *also]
+        return Reach(self.model.named_modules(), roots)
 
 
 def checked(workload: Workload) -> Workload:

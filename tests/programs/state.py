@@ -127,6 +127,8 @@ PLACES = [
     lambda block: in_array(array.array("d", [0])),
     lambda block: in_array(dict.fromkeys(range(5000), 0.0)),
     lambda block: in_attribute(threading.local()),
+    lambda block: in_attribute(block.up.bias),
+    lambda block: in_attribute(torch.optim.SGD(block.parameters())),
     in_context,
     in_default,
     in_meter,

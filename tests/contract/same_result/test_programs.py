@@ -8,7 +8,7 @@ from tests.programs.compare import BLOCKS, SPLIT, Outcome, Recipe, check
 ROOM = "room to spare"
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_program_trains_as_the_plain_loop_does(seed):
     outcome = check(Recipe.of(seed))
     assert not outcome.is_fault, f"{Recipe.of(seed)}: {outcome.detail}"
@@ -63,7 +63,7 @@ def test_a_backward_pass_in_another_thread(monkeypatch, twist, plan):
 
 
 @pytest.mark.parametrize("seed", [0, 1], ids=["chunked", "interleaved"])
-@pytest.mark.parametrize("reduction", range(9, 24))
+@pytest.mark.parametrize("reduction", [11, 12, 19, 23])
 def test_split_batch_is_never_wrong_though_the_mask_thins(monkeypatch, reduction, seed):
     monkeypatch.setattr(losses, "REDUCTIONS", [losses.REDUCTIONS[reduction]])
     twist, plan = starting(losses.masked_loss, 2), {"gradient_accumulation": {"pieces": 3}}

@@ -253,3 +253,23 @@ def test_a_function_mode_can_be_entered_beneath_another():
             tensor.exp()
         tensor.exp()
     assert seen == [first, second, first]
+
+
+def test_a_custom_functions_node_is_found_and_can_be_run():
+    class Doubles(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: 2 * gradient)
+
+    loss = Doubles.apply(torch.ones(3, requires_grad=True)).sum()
+    ((node, kind),) = _torch.custom_nodes(loss)
+    assert kind is Doubles
+    assert node.apply(*_torch.gradients_for(node, loss.device)).tolist() == [2, 2, 2]
+
+
+def test_active_modes_are_listed_and_new_hooks_are_counted():
+    before = _torch.hooks_registered()
+    nn.Tanh().register_forward_hook(print)
+    with BaseTorchFunctionMode() as function_mode, _torch.TorchDispatchMode() as dispatch_mode:
+        modes = _torch.function_modes(), _torch.dispatch_modes()
+    assert modes == ([function_mode], [dispatch_mode])
+    assert _torch.hooks_registered() == before + 1
