@@ -33,6 +33,8 @@ from leanstep.runtime.step import StepResult
 from leanstep.runtime.workload import LossFn, SplitBatch, Workload, checked, default_loss
 from leanstep.strategies.registry import agreed_precision, strategies_of
 
+_FIXED = ("loss_fn", "budget", "mixed_precision", "max_grad_norm", "split_batch", "on_gradients")
+
 
 class LeanTrainer:
     """Runs the same training as a plain loop, inside a memory budget.
@@ -108,7 +110,8 @@ class LeanTrainer:
         self._controller = Controller(workload, backend, limits, options, given, self._job)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("model", "optimizer") and vars(self).get(name, value) is not value:
+        is_replaced = name in ("model", "optimizer") and vars(self).get(name, value) is not value
+        if is_replaced or (name in _FIXED and type(self) is LeanTrainer):  # a subclass may have its own
             raise UsageError(
                 f"A trainer keeps its {name}. Call close(), and make a new LeanTrainer with the new one."
             )

@@ -27,6 +27,8 @@ from leanstep.runtime.reducer import weighted_backward
 from leanstep.runtime.snapshot import Effects
 from leanstep.tracing.timing import operator_seconds
 
+_SEEDING = ("manual_seed", "manual_seed_all", "set_rng_state", "set_state", "fork_rng")
+
 
 @dataclass
 class Call:
@@ -59,6 +61,7 @@ class ForwardProfile:
     changed_tensors: list[Tensor] = field(default_factory=list)  # weights, and tensors in closures
     changes_batch: bool = False
     draws_outside_torch: bool = False
+    reseeds: bool = False  # it draws, and its code may set the seed
     gradient_order: list[Tensor] = field(default_factory=list)
     sparse_gradients: set[Tensor] = field(default_factory=set)
     read_without_gradient: set[Tensor] = field(default_factory=set)
@@ -136,6 +139,7 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
         for hook in hooks:
             hook.remove()
     profile.gradient_order = list(fired)
+    profile.reseeds = profile.draws_random and not reach.names.isdisjoint(_SEEDING)
     profile.hooked = {p for p in run.hooks.parameters if any(_torch.gradient_hooks([p]))}
     profile.has_backward_hooks = _torch.has_backward_hooks({*reach.modules, *model.modules()}, profile.hooked)
     profile.written |= {change.name for change in changes if change.after is change.home} | reach.stored()

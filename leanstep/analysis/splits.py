@@ -58,6 +58,8 @@ def find_split(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) ->
         return Unsplittable(
             "loss_fn runs a backward pass of its own, which micro-batches cannot weight", found
         )
+    if profile.reseeds:
+        return Unsplittable("the step sets a seed, so each micro-batch would get the same draws", found)
     if profile.draws_outside_torch:
         return Unsplittable(
             "the step draws from Python's or NumPy's generator, perhaps once for the whole batch", found

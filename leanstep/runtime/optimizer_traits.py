@@ -15,6 +15,8 @@ from torch.optim import Optimizer
 from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.faults import tolerate
+from leanstep.core.frames import package_of
+from leanstep.runtime.bytecode import mentions
 from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import extra_state, members
@@ -149,6 +151,15 @@ def obstacle(optimizer: Optimizer) -> str:
         return f"{name} has its own zero_grad, which may need the gradients that a sliced update frees"
     listed = [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     return f"{name} lists a parameter twice" if len(set(listed)) < len(listed) else ""
+
+
+def writes_unseen(optimizer: Optimizer) -> bool:
+    """Whether an optimizer that is not known may change weights through `.data`, past their versions."""
+    if _is_known(cast(type, type(optimizer))) or is_separable(optimizer):
+        return False
+    own = (kind for kind in type(optimizer).__mro__ if package_of(kind.__module__) != "torch")
+    methods = (inspect.unwrap(value) for kind in own for value in vars(kind).values() if callable(value))
+    return any(inspect.isfunction(method) and "data" in mentions(method.__code__).names for method in methods)
 
 
 def clears_its_own_way(optimizer: Optimizer) -> bool:

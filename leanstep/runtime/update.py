@@ -18,7 +18,15 @@ from leanstep.core.faults import is_out_of_memory
 from leanstep.runtime.eager import Eager
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import has_step_hooks
-from leanstep.runtime.optimizer_traits import Group, OptimizerTraits, Partial, State, lines_up, per_element
+from leanstep.runtime.optimizer_traits import (
+    Group,
+    OptimizerTraits,
+    Partial,
+    State,
+    lines_up,
+    per_element,
+    writes_unseen,
+)
 from leanstep.runtime.placement import Placement, is_bulky
 from leanstep.runtime.separable import is_separable, staged
 from leanstep.units import KIB, MIB
@@ -79,6 +87,7 @@ class Updater:
         self._staging: dict[tuple[int, str], Tensor] = {}
         self._views: dict[Any, Tensor] = {}  # of the staging buffers; most slices have the same shape
         self._turn = 0
+        self._is_securing = False  # memory that runs out now does so before the optimizer's own code
 
     # Made when first used, which is after the forward pass has been queued.
     @cached_property
@@ -378,7 +387,9 @@ class Updater:
         count = max(1, round(self.traits.state_copies))  # of tensors, which may be smaller than the weight
         sizes = [int(size_of(p) * self.traits.state_copies / count) for p in stateless] * count
         sizes += map(size_of, needed)
+        self._is_securing = True
         held = [torch.empty(size, dtype=torch.uint8, device=self.backend.device) for size in sizes]
+        self._is_securing = False
         del held
 
     def _atomically(
@@ -396,11 +407,12 @@ class Updater:
             steps = (states.get(p, {}).get("step", 0) for p in parameters)
             return [*map(_torch.version, watched), *(step if type(step) is int else 0 for step in steps)]
 
-        before = progress()
+        before, self._is_securing = progress(), False
         try:
             step()
         except BaseException as error:
-            if not self.traits.opaque and before == progress():
+            is_seen = self._is_securing or not any(map(writes_unseen, parts_of(self.optimizer)))
+            if is_seen and not self.traits.opaque and before == progress():
                 for parameter in stateless:
                     states.pop(parameter, None)
                 raise

@@ -74,6 +74,42 @@ def noting_hook(program, when):
     program.observers.append(lambda: sum(seen))
 
 
+def hook_for_one_pass(program, when):
+    def term(loss, model, scores, batch):
+        if not when():
+            return loss
+        found = []
+        with program.block.up.register_forward_hook(
+            lambda module, args, output: found.append(output) or 2 * output
+        ):
+            other = model(batch[0])
+        return loss + 0.1 * (other.square().mean() + found[-1].square().mean())
+
+    program.loss.terms.append(term)
+
+
+def retained_gradient(program, when):
+    kept = {}
+
+    def keep(block, hidden):
+        if when() and hidden.requires_grad and not kept:
+            hidden.retain_grad()
+            kept["hidden"] = hidden
+        return hidden
+
+    def read():
+        gradient = kept.pop("hidden").grad if kept else None
+        return 0.0 if gradient is None else gradient
+
+    program.block.twists.append(keep)
+    program.observers.append(read)
+
+
+def swapped_data(program, when):
+    weight = program.block.up.weight
+    program.before.append(lambda step: when() and setattr(weight, "data", 0.9 * weight.detach()))
+
+
 def activation_hook(program, when):
     def hook(block, hidden):
         if when() and hidden.requires_grad:
@@ -248,6 +284,9 @@ TWISTS = [
     *[forward_hook, backward_hook] * 3,
     *[optimizer_hook, replaced_parameter] * 2,
     activation_hook,
+    hook_for_one_pass,
+    retained_gradient,
+    swapped_data,
     normalising_hook,
     noting_hook,
     node_hook,

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.programs.program import DTYPE, HIDDEN, WIDTH
 
@@ -258,7 +259,41 @@ def mode_around_the_model(program, when):
     program.loss.call = inside
 
 
+def seeded_noise(program, when):
+    def add_noise(block, hidden):
+        if not when():
+            return hidden
+        return hidden + torch.randn(hidden.shape, generator=torch.Generator().manual_seed(1))
+
+    program.block.twists.append(add_noise)
+
+
+def own_checkpoint(program, when):
+    call, reentrant = program.loss.call, program.choices.random() < 0.5
+
+    def checkpointed(model, x):
+        if not when():
+            return call(model, x)
+        return checkpoint(call, model, x.clone().requires_grad_(), use_reentrant=reentrant)
+
+    program.loss.call = checkpointed
+
+
+def gradient_of_the_input(program, when):
+    inputs = []
+
+    def leaf(step, x, *rest):
+        inputs.append(x.clone().requires_grad_(when.at(step)))
+        return inputs[-1], *rest
+
+    program.on_batch.append(leaf)
+    program.observers.append(lambda: sum(x.grad.sin().sum() for x in inputs if x.grad is not None))
+
+
 TWISTS = [
+    seeded_noise,
+    own_checkpoint,
+    gradient_of_the_input,
     other_operand,
     branch_on_the_size,
     mode_around_the_model,

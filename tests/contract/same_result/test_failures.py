@@ -33,6 +33,29 @@ def test_a_trainer_does_not_ignore_an_assignment(name):
         setattr(trainer, name, getattr(trainer_for(stack()), name))
 
 
+@pytest.mark.parametrize(("name", "value"), [("loss_fn", classify), ("max_grad_norm", 1.0)])
+def test_nor_one_to_an_argument_that_it_has_taken(name, value):
+    with pytest.raises(UsageError, match="new LeanTrainer"):
+        setattr(trainer_for(stack(depth=1)), name, value)
+
+
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, ValueError])
+def test_half_an_update_through_data_is_not_made_again(kind):
+    class OldStyle(torch.optim.Optimizer):
+        def step(self):
+            for number, weight in enumerate(self.param_groups[0]["params"]):
+                if number == 2 and armed:
+                    raise armed.pop()
+                weight.data.add_(weight.grad.data, alpha=-0.1)
+
+    (model, batches), armed = small_job(), []
+    trainer = trainer_for(model, OldStyle(model.parameters(), {}))
+    trainer.step(batches[0])
+    armed.append(kind("CUDA out of memory." if kind is torch.OutOfMemoryError else "bad"))
+    with pytest.raises(UpdateInterruptedError):
+        trainer.step(batches[1])
+
+
 @pytest.mark.parametrize("kind", [RuntimeError, ValueError, KeyboardInterrupt])
 def test_any_error_after_an_update_has_begun_says_so(kind):
     armed = []

@@ -35,6 +35,7 @@ def test_planning_takes_no_number_from_a_source(monkeypatch, source):
         (state.loader_that_starts_again, ROOM, 0),
         (losses.branch_on_the_size, SPLIT, 0),
         (losses.branch_on_the_size, SPLIT, 3),
+        (losses.seeded_noise, SPLIT, 3),
         (losses.other_operand, SPLIT, 3),
         (losses.mode_around_the_model, BLOCKS, 3),
         (state.generator_of_batches, SPLIT, 3),
