@@ -8,9 +8,17 @@ import torch
 
 def profiled_peak(action):
     """The most bytes that `action` holds at once, besides what was there before."""
-    gc.collect(1)
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with started() as profile:
         action()
+    return peak_of(profile)
+
+
+def started():
+    gc.collect(1)
+    return torch.autograd.profiler.profile(profile_memory=True)
+
+
+def peak_of(profile):
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     held, live, peak = Counter(), 0, 0
     for size in (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())):

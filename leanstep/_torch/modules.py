@@ -61,3 +61,8 @@ def compiled_by_user(module: torch.nn.Module) -> bool:
 
 def is_criterion(value: object) -> bool:
     return isinstance(value, torch.nn.modules.loss._Loss)
+
+
+def parse_to(*args: Any, **kwargs: Any) -> tuple[torch.device | None, torch.dtype | None]:
+    """The device and the type that the arguments of `Module.to` ask for."""
+    return torch._C._nn._parse_to(*args, **kwargs)[:2]  # type: ignore[return-value]

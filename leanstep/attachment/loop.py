@@ -41,6 +41,11 @@ _MOST_UPDATES_IN_A_ROUND = 12  # as when a WGAN's critic is updated five times f
 _LOOPS: "weakref.WeakSet[Loop]" = weakref.WeakSet()
 
 
+def without_training(model: nn.Module, settings: Settings) -> "Loop":
+    """For a model that is only evaluated, and needs a plan to be on the device at all."""
+    return Loop(model, torch.optim.SGD(model.parameters()), settings)
+
+
 class Loop:
     """A round of the loop runs from a call with gradients until every optimizer has stepped.
 
@@ -59,17 +64,17 @@ class Loop:
         self._used: set[Hooks] = set()  # since the last update
         self._recording: Recording | None = None
         self._round: ExitStack | None = None
-        self._cap = ExitStack()
+        self._cap, self._exceeds = ExitStack(), False  # the loop's own code has passed the budget
         self._stepped: list[Optimizer] = []
         self._is_measured = self._retries_backward = self._evaluates_freely = False
         self._takeovers: dict[Optimizer, Takeover] = {}
         self._scaling = ScaledBackward()
         self._parts = {member: part for part in parts_of(self.optimizer) for member in members(part)}
-        self._hooks = ExitStack()
+        self.on_close = ExitStack()
         for member in filter(_torch.takes_step_hooks, self._parts):
-            self._hooks.enter_context(loading_onto_host(member, self.plans.controller.forget_placement))
+            self.on_close.enter_context(loading_onto_host(member, self.plans.controller.forget_placement))
             # It keeps this object alive, and tells the planner that gradients outlast the update.
-            self._hooks.enter_context(member.register_step_post_hook(partial(_keep, self)))
+            self.on_close.enter_context(member.register_step_post_hook(partial(_keep, self)))
         self._follower = Follower(self)
         _LOOPS.add(self)
 
@@ -79,7 +84,7 @@ class Loop:
 
     def holds(self, module: nn.Module) -> bool:
         """Whether it is the model, a part of it, or a wrapper around it."""
-        if module is self.model or module in _torch.own_children(self.model):
+        if any(module is part for part in (self.model, *_torch.own_children(self.model))):
             return True
         return not set(self.model.parameters()).isdisjoint(module.parameters())
 
@@ -98,7 +103,7 @@ class Loop:
         _LOOPS.discard(self)
         with ExitStack() as undo:
             undo.callback(self.plans.hand_back)
-            undo.push(self._hooks)
+            undo.push(self.on_close)
             undo.callback(self._follower.stop)
             for takeover in self._takeovers.values():
                 undo.callback(takeover.remove)
@@ -160,8 +165,10 @@ class Loop:
             self._end_round()
         if self._round is None:
             self._round = ExitStack()
-            self._round.enter_context(self._cap).enter_context(self.plans.controller.capped())
-            self._settle(call)
+            with self.plans.controller.capped():
+                self._settle(call)
+            if not self._exceeds:
+                self._round.enter_context(self._cap).enter_context(self.plans.controller.capped())
             self._recording = None if call.is_loss else self.plans.recording_for(call)
 
     def _settle(self, next_call: Call | None = None) -> None:
@@ -169,8 +176,8 @@ class Loop:
         if self._recording is not None and (next_call is not None or self._round is None):
             recording, self._recording = self._recording, None
             self._follower.see_functions(False)
-            if recording.has_backward:
-                self.plans.settle(recording, next_call)
+            if recording.has_backward and self.plans.settle(recording, next_call):
+                self._exceeds = False
 
     def _make_as_it_is(self, call: Call, run: Callable[..., Any]) -> Any:
         with under(self._modes()):
@@ -178,7 +185,7 @@ class Loop:
 
     def _make(self, call: Call, run: Callable[..., Any]) -> Any:
         plans, trains = self.plans, torch.is_grad_enabled()
-        if not trains and not self._evaluation_needs_a_plan():
+        if not trains and (not self._evaluation_needs_a_plan() or self._has_left(call)):
             return self._make_as_it_is(call, run)
         inputs = call.args, call.kwargs
         if plans.moves and all(tensor.is_cpu for tensor in trees.tensors_in(inputs)):
@@ -236,6 +243,12 @@ class Loop:
             return True
         return plans.is_on_host()
 
+    def _has_left(self, call: Call) -> bool:
+        """Whether the user has taken the model back to the CPU, as for export or inference."""
+        if not self.plans.backend.is_accelerator or self.plans.is_on_host():
+            return False
+        return all(weight.is_cpu for weight in call.function.parameters())  # type: ignore[attr-defined]
+
     def _under(
         self, cached: CachedPlan, run: Callable[[], Any], inputs: Any, module: nn.Module | None
     ) -> Any:
@@ -287,6 +300,7 @@ class Loop:
                 if self._recording is None or self.plans.controller.limits.is_all_free:
                     raise
             logger.warning("leanstep: your loss takes more than was guessed, so this step passes the budget.")
+            self._exceeds = True
             self._cap.close()
             return self._make_as_it_is(Call(function, args, kwargs), function)
 

@@ -37,6 +37,7 @@ from leanstep.strategies.registry import STRATEGIES, agreed_precision
 
 T = TypeVar("T")
 _MOST_RECORDINGS = 16
+_MOVED_WHOLE = 0.8  # of the budget
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Settings:
     compile: bool = False
     plan: Any = None
     verify: bool = True
+
+    def holds_back(self, model: nn.Module, device: torch.device) -> bool:
+        """Whether the model is so large that only a plan should put it on the device."""
+        if device.type == "cpu" or not (size := bytes_on(model.parameters(), "cpu")):
+            return False
+        backend = backend_for(resolve_hardware(device, None), resolve_device(device))
+        return size > _MOVED_WHOLE * (
+            resolve_limits(self.budget, None, backend).room - backend.allocated_bytes()
+        )
 
 
 @dataclass
@@ -134,13 +144,17 @@ class Plans:
         self._settled: list[_Settled] = []
         self._seen: list[Shape] = []  # the calls of the recording that is under way
         self._seen_gradients = self._recordings = 0
+        self.before_giving_up: list[Callable[[], None]] = []  # each changes the model, so that it may fit
+        self._last_record: Record | None = None
         self._largest = 0  # the volume of any call with gradients
         self._tight: set[str] = set()  # calls for which no plan allows for the unknown
 
     @property
     def record(self) -> Record | None:
         records = [settled.cached.record for settled in self._settled]
-        return max(records, key=lambda record: record.volume, default=self.controller.record)
+        return max(
+            records, key=lambda record: record.volume, default=self._last_record or self.controller.record
+        )
 
     def recording_for(self, call: Call) -> Recording | None:
         """A recording for the round that this call begins, unless a plan has seen such a round."""
@@ -192,7 +206,7 @@ class Plans:
         self.controller.arrange(self.trained)
         return self.trained.attempts.step.hooks
 
-    def settle(self, recording: Recording, call: Call | None) -> None:
+    def settle(self, recording: Recording, call: Call | None) -> bool:
         """Plan for the recorded loop, whose next round begins with `call`. Failing that, the guesses stay."""
         controller, lessons = self.controller, self.controller.lessons
         self._meet(recording.modules(), recording.trained())
@@ -220,13 +234,14 @@ class Plans:
         else:
             gradients = len(self.workload.parameters()) if self.accumulates else self._seen_gradients
             self._settled.append(_Settled(cached, _scaled(self._seen, actual, cached.shape), gradients))
-            return
+            return True
         finally:
             controller.chooser.simulated_bytes, controller.chooser.simpler_batch = 0, None
         lessons.placed, self._recordings = placed, _MOST_RECORDINGS
+        return False
 
     def hand_back(self) -> None:
-        self.latest = self.trained = None
+        self._last_record, self.latest, self.trained = self.record, None, None
         self._settled.clear()
         if not self.backend.is_accelerator:
             return
@@ -290,13 +305,19 @@ class Plans:
             self.latest, self.trained = cached, cached if train else self.trained
             return action(cached)
 
-        try:
-            result = controller.perform(batch, shape, run, start)
-        except DoesNotFitError:
-            if not (lowers and self._may_lower and train):
-                raise
-            self._may_lower, controller.lessons.precision = False, "auto"  # only as the last resort
-            result = controller.perform(batch, shape, run)
+        while True:
+            try:
+                result = controller.perform(batch, shape, run, start)
+                break
+            except DoesNotFitError:
+                if not (lowers and train and (self.before_giving_up or self._may_lower)):
+                    raise
+            start = None
+            if self.before_giving_up:
+                self.before_giving_up.pop()()
+                controller.forget_plans()
+            else:
+                self._may_lower, controller.lessons.precision = False, "auto"  # only as the last resort
         self._may_lower &= not train
         return result
 

@@ -1,8 +1,10 @@
 """Find the plain model and optimizers in what a loop holds."""
 
+import gc
+from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from leanstep.core.errors import UsageError
@@ -37,3 +39,14 @@ def _plain(optimizer: Any) -> Any:
     inner = getattr(optimizer, "optimizer", None)
     is_wrapper = not packages.isdisjoint({"accelerate", "lightning", "pytorch_lightning", "lightning_fabric"})
     return _plain(inner) if is_wrapper and isinstance(inner, Optimizer) else optimizer
+
+
+def models_of(weights: set[Tensor], also: Sequence[nn.Module] = ()) -> list[nn.Module]:
+    """The fewest and smallest of the process's modules that hold these weights, beside those in `also`."""
+    modules = [thing for thing in gc.get_objects() if issubclass(type(thing), nn.Module) and vars(thing)]
+    held = {module: weights.intersection(module.parameters()) for module in modules}
+    found, left = list(also), weights.difference(*(module.parameters() for module in also))
+    while left and (useful := [module for module in modules if not left.isdisjoint(held[module])]):
+        found.append(max(useful, key=lambda m: (len(held[m] & left), -len(list(m.modules())))))
+        left -= held[found[-1]]
+    return found

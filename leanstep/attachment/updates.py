@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from leanstep import _torch
+from leanstep.attachment.plans import Aside
 from leanstep.core import trees
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import PlanViolation, first_sentence, is_out_of_memory
@@ -28,6 +29,8 @@ class Takeover:
         self.remove = optimizer.register_step_pre_hook(self._before).remove
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        if Aside.depth:  # the closure has led to planning, which steps the optimizer too
+            return None
         closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
         if closure is None:
             return ((_idle(optimizer), *args[1:]), kwargs) if self._update() else None

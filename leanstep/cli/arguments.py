@@ -65,6 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
         usage = f"leanstep {name} TARGET [options] [-- script arguments]"
         layout = argparse.RawDescriptionHelpFormatter
         _add_target_options(add(name, summary, usage=usage, epilog=_TARGETS, formatter_class=layout))
+    summary = "run an unedited script to its end inside a budget"
+    _add_run_options(add("run", summary, usage="leanstep run SCRIPT [options] [-- script arguments]"))
     add("cards", "list the cards that --gpu knows").add_argument("--json", action="store_true")
     check = add("check", "try each strategy on this device, and print a result for a bug report")
     check.add_argument("--device", metavar="DEV", help=_DEVICE)
@@ -81,19 +83,29 @@ def _add_html(parser: Any) -> None:
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write a self-contained page")
 
 
+def _add_limits(parser: argparse.ArgumentParser) -> None:
+    add, precisions = parser.add_argument, ["auto", "no", "bf16", "fp16"]
+    add("--budget", metavar="SIZE", default="auto", help="such as 6GiB or 80%% (default: what is free)")
+    add("--mixed-precision", type=_precision, choices=precisions, default="auto", help="(default: auto)")
+    add("--host-memory", metavar="SIZE", help="the most that offloading may use")
+
+
+def _add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", metavar="SCRIPT", help="what you would give to python")
+    _add_limits(parser)
+    _add_html(parser)
+
+
 def _add_target_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", help="see below")
     add = parser.add_argument
-    add("--budget", metavar="SIZE", default="auto", help="such as 6GiB or 80%% (default: what is free)")
+    _add_limits(parser)
     place = parser.add_mutually_exclusive_group().add_argument
     place("--gpu", metavar="NAME", help="a card that need not be present; see `leanstep cards`")
     place("--device", metavar="DEV", help=_DEVICE)
     add("--gpus", metavar="N", type=_count, default=1, help="plan for N cards; figures are per card")
     add("--batch-size", metavar="N", type=_count, help="rows per update")
-    precisions = ["auto", "no", "bf16", "fp16"]
-    add("--mixed-precision", type=_precision, choices=precisions, default="auto", help="(default: auto)")
     add("--max-grad-norm", metavar="X", type=_norm, help="clip gradients to this norm (default: no clipping)")
-    add("--host-memory", metavar="SIZE", help="the most that offloading may use")
     add("--json", action="store_true", help="print the report as JSON, and nothing else")
     _add_html(parser)
     add("--traceback", action="store_true", help="show the whole stack of an error")
@@ -129,7 +141,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     options, unknown = parser.parse_known_args(_join_sizes(argv[:split]))
     options.script_args = argv[split + 1 :]
     if unknown:
-        way_out = "A script's own arguments go after `--`." if "target" in options else ""
+        way_out = (
+            "A script's own arguments go after `--`." if "target" in options or "script" in options else ""
+        )
         raise UsageError(
             f"Unknown arguments: {' '.join(unknown)}. See `leanstep {options.command} --help`. {way_out}"
         )
@@ -152,13 +166,19 @@ def _join_sizes(argv: list[str]) -> list[str]:
     return joined
 
 
-def make_request(options: argparse.Namespace) -> Request:
-    """Check the options, and refuse at once whatever can be refused without torch."""
+def checked_sizes(options: argparse.Namespace) -> str:
+    """Returns the budget."""
     budget = "auto" if options.budget.strip().lower() == "auto" else options.budget.strip()
     if budget != "auto":
         parse_size(budget, whole=TIB)
     if options.host_memory is not None:
         parse_size(options.host_memory, whole=TIB, what="host memory")
+    return budget
+
+
+def make_request(options: argparse.Namespace) -> Request:
+    """Check the options, and refuse at once whatever can be refused without torch."""
+    budget = checked_sizes(options)
     target = identify(
         options.target, has_inputs=bool(options.input), has_script_args=bool(options.script_args)
     )

@@ -25,7 +25,7 @@ from leanstep.units import format_size
 
 def plan(options: Namespace) -> bool:
     report = _plan(_checked_request(options), for_bench=False).report
-    _present(report, options.html, options.json)
+    present(report, options.html, options.json)
     return report.fits
 
 
@@ -38,13 +38,13 @@ def bench(options: Namespace) -> bool:
     report = planned.report
     preload(planned.libraries)
     if request.target.kind == "script":
-        _say(f"{request.target.name} runs again for each row.")
+        say(f"{request.target.name} runs again for each row.")
     rows: list[BenchRow] = []
     for number, row in enumerate(report.bench, start=1):
-        _say(f"Measuring {row.name} ({number} of {len(report.bench)})")
+        say(f"Measuring {row.name} ({number} of {len(report.bench)})")
         rows.append(_measure(request, planned, row))
     report = dataclasses.replace(report, bench=rows, snippet="")
-    _present(report, options.html, options.json)
+    present(report, options.html, options.json)
     last = rows[-1]  # the chosen plan; or the script's own loop, where nothing can be chosen
     if last.measured is None:
         return False
@@ -59,8 +59,8 @@ def check(options: Namespace) -> bool:
 
 def show(options: Namespace) -> bool:
     report = Report.load(options.report)
-    _check_destination(options.html, options.report)
-    _present(report, options.html, as_json=False)
+    check_destination(options.html, options.report)
+    present(report, options.html, as_json=False)
     return report.fits
 
 
@@ -107,11 +107,11 @@ def init(options: Namespace) -> bool:
 
 def _checked_request(options: Namespace) -> Request:
     request = make_request(options)
-    _check_destination(options.html, request.target.path)
+    check_destination(options.html, request.target.path)
     return request
 
 
-def _check_destination(page: Path | None, source: Path) -> None:
+def check_destination(page: Path | None, source: Path) -> None:
     """Refuse a page that cannot be written, before any work is done."""
     if page is None:
         return
@@ -124,14 +124,14 @@ def _check_destination(page: Path | None, source: Path) -> None:
 
 def _plan(request: Request, *, for_bench: bool) -> Planned:
     if request.target.kind == "script":
-        _say(
+        say(
             f"Running {request.target.name} up to its second update. Its own side effects happen "
             "(downloads, logs, new files), but torch.save and safetensors write nothing. "
             "The losses that it prints are placeholders."
         )
     planned = run_isolated("leanstep.cli.jobs:plan_target", request, for_bench, None)
     if isinstance(planned, str):
-        _say(f"It cannot run without data, so it is loaded again for real. The cause: {planned}")
+        say(f"It cannot run without data, so it is loaded again for real. The cause: {planned}")
         planned = run_isolated("leanstep.cli.jobs:plan_target", request, for_bench, planned)
     assert isinstance(planned, Planned)
     return planned
@@ -149,7 +149,7 @@ def _measure(request: Request, planned: Planned, row: BenchRow) -> BenchRow:
     return measured
 
 
-def _present(report: Report, page: Path | None, as_json: bool) -> None:
+def present(report: Report, page: Path | None, as_json: bool) -> None:
     if as_json:
         print(report.to_json())
     else:
@@ -163,5 +163,5 @@ def _present(report: Report, page: Path | None, as_json: bool) -> None:
             raise UsageError(f"Cannot write {page}: {error.strerror}. Give --html another path.") from None
 
 
-def _say(message: str) -> None:
+def say(message: str) -> None:
     print(f"leanstep: {message}", file=sys.stderr, flush=True)

@@ -18,12 +18,17 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    show_stack = False
+    show_stack, options = False, None
     try:
         if sys.stdout is None:
             raise UsageError("Standard output is closed. Redirect it to a file, or to /dev/null.")
         options = parse(list(sys.argv[1:] if argv is None else argv))
         show_stack = options.traceback or options.verbose
+        if options.command == "run":
+            from leanstep.cli.run import run
+
+            with debug_log() if options.verbose else nullcontext():
+                return run(options)
         if argv is None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are ended
         from leanstep.cli import commands
@@ -35,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SystemExit as error:  # argparse has printed why
         return BAD_USAGE if error.code else 0
     except KeyboardInterrupt:
+        if options is not None and options.command == "run":
+            raise  # so that Python ends by the signal, as the script would have
         print("leanstep: interrupted", file=sys.stderr)
         return INTERRUPTED
     except BrokenPipeError:  # as under `| head`

@@ -348,7 +348,7 @@ class _Modes:
         return hash(tuple(map(id, chain(*optimized, *map(methodcaller("values"), self._tables)))))
 
     def _children(self) -> int:
-        return hash(tuple(chain.from_iterable(map(_torch.own_children, self._parents))))
+        return hash(tuple(map(id, chain.from_iterable(map(_torch.own_children, self._parents)))))
 
 
 def _in_words(failure: Failure) -> str:

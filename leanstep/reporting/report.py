@@ -49,8 +49,8 @@ class Report:
     candidates: list[Candidate] = field(default_factory=list)
     bench: list[BenchRow] = field(default_factory=list)
     snippet: str = ""  # the lines to paste into the user's script
-    condition: str = ""  # what must still be shown for `fits` to hold
     schema: int = REPORT_SCHEMA
+    condition: str = ""  # what must still be shown for `fits` to hold
 
     def to_dict(self) -> dict[str, Any]:
         return {"schema": self.schema} | dataclasses.asdict(self)

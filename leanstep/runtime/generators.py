@@ -21,7 +21,15 @@ _DEEPEST = 3
 _LARGEST_CONTAINER = 4096  # larger ones are data, such as a vocabulary
 
 
+_latest = [torch.empty(0, dtype=torch.uint8, device="cpu")]
+
+
 def _generator_state(generator: Any) -> Any:
+    if generator is torch.default_generator:  # 5 KB that no trace counts, so equal states are shared
+        with _torch.unobserved():
+            if not _same_state(state := generator.get_state(), _latest[0]):
+                _latest[0] = state
+        return _latest[0]
     if isinstance(generator, numpy.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()

@@ -4,11 +4,13 @@ import ast
 import functools
 import linecache
 import os
+import sys
 import tokenize
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 from leanstep.core.errors import LeanstepError, UsageError
@@ -106,6 +108,16 @@ def read_source(path: str | Path) -> str:
     if "\0" in source:
         raise UsageError(f"{path} is not UTF-8 text, so Python cannot run it. Save it as UTF-8.")
     return source
+
+
+def as_main(path: Path, name: str, arguments: Sequence[str]) -> Callable[[], None]:
+    """Set the process up as `python` does for a script, and return what runs it."""
+    path, source = path.absolute(), read_source(path)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))
+    sys.argv = [name, *arguments]
+    sys.path.insert(0, str(path.resolve().parent))
+    return lambda: exec(compile(source, str(path), "exec", dont_inherit=True), vars(main))
 
 
 def parse_file(path: str | Path) -> ast.Module:

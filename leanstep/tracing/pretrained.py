@@ -7,8 +7,8 @@ import torch
 
 from leanstep import _torch
 from leanstep.core.errors import TraceError
+from leanstep.core.imports import once_imported
 from leanstep.tracing.calls import names
-from leanstep.tracing.patching import once_imported
 
 _WAY_OUT = "Plan on the device itself."
 _HUB_OPTIONS = names("cache_dir force_download local_files_only proxies revision subfolder token")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from leanstep import _torch
+from leanstep.core.imports import once_imported
 from leanstep.tracing.calls import Call, meta_tensor, size_of
-from leanstep.tracing.patching import once_imported
 from leanstep.tracing.scratch import Rule, Scratch, blocks
 from leanstep.tracing.target import Target
 

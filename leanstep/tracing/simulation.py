@@ -20,6 +20,7 @@ from leanstep.tracing.attribution import Attribution
 from leanstep.tracing.calls import Call, Signature, has_own_dispatch, signature_of
 from leanstep.tracing.compiled_update import updates_fused
 from leanstep.tracing.cuda.kernels import cuda_kernels
+from leanstep.tracing.cuda.libraries import triton_kernels
 from leanstep.tracing.cuda.redirect import cuda_redirected
 from leanstep.tracing.executor import Executor
 from leanstep.tracing.pretrained import weights_not_loaded
@@ -193,6 +194,7 @@ def _fake_mode(target: Target, executor: Executor, simulation: Simulation | None
         if target.is_cuda:
             stack.enter_context(cuda_redirected(simulation))
             stack.enter_context(quantized.cuda_branches())
+            stack.enter_context(triton_kernels())
         elif simulation is not None:
             stack.enter_context(PythonCalls(simulation))
         stack.enter_context(_FakeMode(executor, simulation))

@@ -1,10 +1,7 @@
 """Run a script as `python` would, until it has made two updates."""
 
-import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from importlib.machinery import SourceFileLoader
-from types import ModuleType
 
 from leanstep.core.errors import UsageError
 from leanstep.targets.request import Request
@@ -12,7 +9,7 @@ from leanstep.targets.script.checkpoints import Checkpoints
 from leanstep.targets.script.context import ScriptContext
 from leanstep.targets.script.observer import LoopProfile, ScriptObserver, Stop
 from leanstep.targets.script.processes import in_one_process
-from leanstep.targets.user_code import failed_line, read_source
+from leanstep.targets.user_code import as_main, failed_line
 
 Deadline = Callable[[float | None], None]  # how long the next sign of progress may take
 
@@ -20,18 +17,13 @@ Deadline = Callable[[float | None], None]  # how long the next sign of progress 
 def run_script(
     request: Request, context: ScriptContext, deadline: Deadline, reachable: AbstractContextManager[None]
 ) -> LoopProfile:
-    path = request.target.path.absolute()
-    code = compile(read_source(path), str(path), "exec", dont_inherit=True)
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__, main.__loader__ = str(path), SourceFileLoader("__main__", str(path))
-    sys.argv = [request.target.name, *request.script_args]
-    sys.path.insert(0, str(path.resolve().parent))
+    script = as_main(request.target.path, request.target.name, request.script_args)
     observer = ScriptObserver(context, on_backward=lambda: deadline(request.timeout))
     ending = "ended"
     deadline(request.timeout)
     with in_one_process(request.target.name), Checkpoints().protected(), reachable, observer.watching():
         try:
-            exec(code, vars(main))
+            script()
         except Stop:
             pass
         except SystemExit as error:

@@ -1,12 +1,14 @@
 """Run the same training with and without leanstep, and compare all that can be seen of it."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tests.profiled import profiled_peak
+from tests import plain
+from tests.profiled import peak_of, profiled_peak, started
 
 
 @dataclass
@@ -19,11 +21,23 @@ class Seen:
 
     def watch(self, model, train):
         """Train, and note the weights and the peak. The peak covers planning and the first step too."""
-        self.start = {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
         resident = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        self.peak = resident + profiled_peak(train)
-        self.end = {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+        with self.weights_of(model):
+            self.peak = resident + profiled_peak(train)
         return self
+
+    @contextmanager
+    def weights_of(self, model):
+        self.start = {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+        yield
+        self.end = {name: value.detach().cpu().clone() for name, value in model.state_dict().items()}
+
+    def begin_measuring(self, model, optimizer):
+        self.peak, self._profile = plain.resident(model, optimizer), started().__enter__()
+
+    def end_measuring(self):
+        self._profile.__exit__(None, None, None)
+        self.peak += peak_of(vars(self).pop("_profile"))
 
     def strategies(self):
         return set(self.lean.report().plan["strategies"])
@@ -49,5 +63,5 @@ def in_half(train, tolerance=1e-3):
     torch.manual_seed(0)
     lean = train(stock.peak // 2)
     stock.assert_same(lean, tolerance)
-    assert lean.peak <= stock.peak // 2
+    assert 0 < lean.peak <= stock.peak // 2, f"{lean.peak} bytes against {stock.peak}"
     return lean

@@ -207,6 +207,18 @@ def test_a_closure_a_scaler_and_step_hooks():
     same_under(REDO, loop)
 
 
+def test_planning_inside_a_closure_keeps_the_accumulated_gradients():
+    def loop(model, optimizer, log):
+        def backward(rows):
+            models.classify(model, models.labelled(rows)(0)).backward()
+
+        backward(8)
+        optimizer.step(lambda: backward(64))
+        log.append(model[0].weight.grad)
+
+    same_under(REDO, loop)
+
+
 def test_a_model_that_is_not_attached_keeps_its_own_gradients():
     def loop(model, optimizer, log):
         other = models.tower(5, 1, extra=lambda: [nn.BatchNorm1d(20)])

@@ -1,0 +1,1 @@
+"""leanstep inside other libraries' trainers. Each module needs its library, and is imported by name."""
