@@ -99,7 +99,7 @@ def chunked_head(model, loss_fn):
     return chunked
 
 
-def graph(nodes=50_000, edges=3_000_000):
+def graph(nodes=50_000, edges=2_000_000):
     from torch_geometric.nn import GAT
 
     def loss_fn(model, batch):

@@ -75,7 +75,7 @@ def graph_attention():
 def contrastive_towers():
     def loss_fn(model, batch):
         queries, passages = (F.normalize(model(side).mean(1), dim=-1) for side in batch)
-        return F.cross_entropy(20 * queries @ passages.T, torch.arange(len(queries)))
+        return F.cross_entropy(20 * queries @ passages.T, torch.arange(len(queries), device=queries.device))
 
     layers = (nn.TransformerEncoderLayer(32, 2, 128, dropout=0, batch_first=True) for _ in range(3))
     model = nn.Sequential(nn.Embedding(500, 32), *layers)
@@ -86,7 +86,7 @@ def positives_against_negatives():
     def loss_fn(model, batch):
         z = F.normalize(model(batch[0]))
         similarity, same = 2 * z @ z.T, batch[1][:, None] == batch[1]
-        a, p = torch.where(same & ~torch.eye(len(z), dtype=torch.bool))
+        a, p = torch.where(same & ~torch.eye(len(z), dtype=torch.bool, device=z.device))
         b, n = torch.where(~same)
         negatives = similarity[b, n].expand(len(a), -1).masked_fill(a[:, None] != b, -1e9)
         return ((negatives - similarity[a, p][:, None]).exp().sum(1) + 1).log().mean()
@@ -145,7 +145,7 @@ def normalised_advantages():
 def packed_sequences():
     def loss_fn(model, batch):
         x, document = batch
-        place = torch.arange(len(document))
+        place = torch.arange(len(document), device=x.device)
         mask = (document[:, None] == document) & (place[:, None] >= place)
         for layer in model:
             q, k, v = layer(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
