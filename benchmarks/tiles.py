@@ -57,6 +57,8 @@ def contrastive(pairs=65_536):
 def cached_loss(model, loss_fn):
     from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
+    # As under its trainer. The second pass runs in backward, outside any autocast around the loss.
+    model[0].forward = torch.autocast("cuda", torch.bfloat16)(model[0].forward)
     loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=512)  # twice as many overflow 8 GiB
     return lambda model, batch: torch.autocast("cuda", torch.bfloat16)(loss)(batch, None)
 
@@ -145,7 +147,7 @@ def prepare(case, is_peer, peak):
         model, loss_fn, batch = case.build()
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=is_peer or None)
     if not is_peer:
-        budget = case.budget(peak.get(timeout=90) if case.peer_cap is None else 0)
+        budget = case.budget(peak.get() if case.peer_cap is None else 0)
         trainer = LeanTrainer(model, optimizer, loss_fn, budget=budget, mixed_precision=case.precision)
 
         def facts():
@@ -178,10 +180,10 @@ def measure(case, is_peer, peak, ready, alone):
         first_seconds, first_loss = timed(step)
         if case.timed_steps > 1:
             timed(step)  # the first with optimizer state
-        if is_peer:
-            peak.put(torch.cuda.max_memory_allocated())
         torch.cuda.empty_cache()
     finally:
+        if is_peer:
+            peak.put(torch.cuda.max_memory_allocated())
         ready.wait()
     with alone:
         torch.cuda.reset_peak_memory_stats()

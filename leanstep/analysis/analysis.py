@@ -78,7 +78,7 @@ class Analysis:
 
     @cached_property
     def split(self) -> Split | Unsplittable:
-        return find_split(self.workload, self.dry_run, self.profile)
+        return find_split(self.workload, self.dry_run, self.profile, is_alone=self.ranks == 1)
 
     @cached_property
     def step_effects(self) -> Effects:

@@ -1,7 +1,7 @@
 """Guess which axis of each input holds the rows of the batch."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import combinations, islice, product
 from typing import Any
 
@@ -12,8 +12,10 @@ from leanstep.core import trees
 from leanstep.runtime.splitting import Axes
 
 
-def guess_axes(batch: Any, *, single_row: bool = False) -> Iterator[Axes]:
-    """Ways to read the batch, likeliest first."""
+def guess_axes(
+    batch: Any, *, single_row: bool = False, bytes_along: Mapping[int, int] | None = None
+) -> Iterator[Axes]:
+    """Ways to read the batch, likeliest first. Of inputs with unrelated sizes, the costliest is taken."""
     leaves = trees.leaves(batch)
     tensors = {
         p: t for p, t in leaves.items() if isinstance(t, Tensor) and t.dim() and t.layout == torch.strided
@@ -22,10 +24,8 @@ def guess_axes(batch: Any, *, single_row: bool = False) -> Iterator[Axes]:
         if single_row:
             yield dict.fromkeys(tensors, 0)
         return
-    shared = Counter(size for tensor in tensors.values() for size in dict.fromkeys(tensor.shape[:2]))
-    shared.update(len(items) for items in lists_in(batch).values() if not tensors)
     later: list[Axes] = []
-    for rows in [size for size, _ in shared.most_common(3) if size > 1]:
+    for rows in _likely_sizes(batch, tensors, bytes_along or {}):
         lists = {path: 0 for path, items in lists_in(batch).items() if len(items) == rows}
         choices = {
             path: [axis for axis, size in enumerate(tensor.shape[:3]) if size == rows]
@@ -41,6 +41,26 @@ def guess_axes(batch: Any, *, single_row: bool = False) -> Iterator[Axes]:
         mixed = (dict(zip(choices, axes, strict=True)) | lists for axes in product(*choices.values()))
         later += [axes for axes in islice(mixed, 8) if axes not in likely]
     yield from filter(None, later)
+
+
+def _likely_sizes(batch: Any, tensors: dict[trees.Path, Tensor], bytes_along: Mapping[int, int]) -> list[int]:
+    shared = Counter(size for tensor in tensors.values() for size in dict.fromkeys(tensor.shape[:2]))
+    for path, items in lists_in(batch).items():
+        outside = [tensor for own, tensor in tensors.items() if own[: len(path)] != path]
+        if not outside or any(len(items) in tensor.shape[:2] for tensor in outside):
+            # The items' own sizes, such as each image's number of boxes, count once at most.
+            shared[len(items)] += 1 if len(outside) == len(tensors) else len(tensors)
+    sizes = [size for size, _ in shared.most_common(3) if size > 1]
+
+    if not sizes:
+        return []
+    # Such as the interior points beside the boundary's.
+    lists = [path for path, items in lists_in(batch).items() if len(items) == sizes[0]]
+    loose = (t for path, t in tensors.items() if not any(path[: len(outer)] == outer for outer in lists))
+    apart = max((len(tensor) for tensor in loose if sizes[0] not in tensor.shape[:2]), default=0)
+    if apart > sizes[0] and bytes_along.get(apart, 0) > bytes_along.get(sizes[0], 0):
+        sizes.insert(0, apart)
+    return list(dict.fromkeys(sizes))
 
 
 def lists_in(node: Any, path: trees.Path = ()) -> dict[trees.Path, Any]:

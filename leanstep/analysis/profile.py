@@ -76,6 +76,7 @@ class ForwardProfile:
     has_own_backward: bool = False  # loss_fn itself accumulates gradients
     operators: set[str] = field(default_factory=set)
     dimensions: set[int] = field(default_factory=set)
+    bytes_along: Counter[int] = field(default_factory=Counter)  # that were made, by the length of each axis
     peak_bytes: int = 0  # of both passes, with each gradient freed at once
 
     def effects(self, calls: Iterable[Call] | None = None) -> Effects:
@@ -290,6 +291,7 @@ class _Watcher(_torch.TorchDispatchMode):
             fresh = name == "lift_fresh"  # torch.tensor(...), made where no mode sees it
             if ((number := self.number(tensor)) not in numbers or fresh) and number >= 0:
                 profile.sizes[number] = tensor.untyped_storage().nbytes()
+                profile.bytes_along.update(dict.fromkeys(tensor.shape[:2], profile.sizes[number]))
         profile.elapsed.append(
             profile.elapsed[-1] + operator_seconds(op, args, kwargs, result, self.backend.hardware)
         )

@@ -132,7 +132,10 @@ class Readings:
         found: dict[Line, set[Any]] = {}
         for operation in (o for o in self.operations if o.is_arithmetic):
             numbers = [n for n in operation.arguments if isinstance(n, int | float)]
-            if operation.name in ("mul", "div"):  # which the rules for sums have judged
+            if operation.has_rows and operation.name in (
+                "mul",
+                "div",
+            ):  # which the rules for sums have judged
                 numbers = [n for n in numbers if not (self._totals.varies(n) or self._totals.returned(n))]
             found.setdefault(operation.line, set()).update(map(repr, numbers))
         return found

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from leanstep import _torch
+from leanstep.analysis.loop_rules import LoopRules
 from leanstep.analysis.quotient_rules import QuotientRules
 from leanstep.analysis.readings import Readings
 from leanstep.analysis.row_rules import RowRules, Use
@@ -67,6 +68,7 @@ class RowTrace(_torch.TorchDispatchMode):
         self.rules, self._totals = RowRules(rows), TotalRules(rows, self.tag_of)
         self.readings = Readings(rows, self._totals, altered)
         self._quotients = QuotientRules(self.rules, self._totals)
+        self.loops = LoopRules(rows, self._totals)
         self._rows: WeakIdKeyDictionary = WeakIdKeyDictionary()
         # Kept by storage, so that every view of it is affected too.
         self._others: weakref.WeakKeyDictionary[Any, Total | Mixed] = weakref.WeakKeyDictionary()
@@ -129,10 +131,12 @@ class RowTrace(_torch.TorchDispatchMode):
             tags, name = {}, "empty"
         elif name == "lift_fresh":
             tags = {}
-        for output in outputs:
+        for place, output in enumerate(outputs):
             tag = (
                 self._tag(op, name, named, inputs, tags, output) if tags else self._made(name, output, random)
             )
+            if name in ("select", "unbind"):
+                tag = self.loops.picked(named, tags.get(inputs[0]), tag, place)
             if isinstance(tag, Mixed) and tag.code is Code.BATCH_NORM and name.endswith("batch_norm"):
                 self.needs_two_rows |= inputs[0].numel() == self.rules.rows * inputs[0].size(1)
             self.set_tag(output, tag, view=op.is_view and bool(tags))
@@ -185,6 +189,9 @@ class RowTrace(_torch.TorchDispatchMode):
         """By a Python number that looks like the number of rows."""
         return self._totals.saw_size
 
+    def looks_like_a_size(self, number: float) -> bool:
+        return self._totals.varies(number)
+
     def note_export(self, tag: Tag) -> None:
         if isinstance(tag, Mixed) and not tag.certain:
             self.readings.doubt(f"a row is read into Python {where()}")
@@ -227,7 +234,7 @@ class RowTrace(_torch.TorchDispatchMode):
                 return Rows(axes[0], None, doubt=worst.reason)
             if self._cannot_vary(use):
                 return None
-            return replace(worst, agrees=_keeps_agreeing(use, tags))
+            return self.loops.apply(use, tags, replace(worst, agrees=_keeps_agreeing(use, tags)))
         rows = {tensor: tag for tensor, tag in tags.items() if isinstance(tag, Rows)}
         if len(rows) < len(tags):
             is_read = name == "sum" and not output.dim()

@@ -20,7 +20,8 @@ from leanstep.analysis.readings import Readings
 from leanstep.analysis.reductions import Reductions
 from leanstep.analysis.row_trace import RowTrace, UsersCall, UsersCalls
 from leanstep.analysis.state import StateChanges, StateWatch, changes_each_pass
-from leanstep.analysis.tags import Mixed, Rows, Tag, Total
+from leanstep.analysis.statistics import StatisticsFinder
+from leanstep.analysis.tags import Mixed, Picked, Rows, Tag, Total
 from leanstep.core import trees
 from leanstep.core.errors import TraceTooLongError, UsageError
 from leanstep.core.faults import tolerate
@@ -29,6 +30,7 @@ from leanstep.core.reasons import Code
 from leanstep.runtime.bytecode import is_users
 from leanstep.runtime.normalisers import Count
 from leanstep.runtime.splitting import Axes, Divisor, Split
+from leanstep.runtime.statistics import inputs_of
 from leanstep.runtime.workload import Workload
 
 __all__ = ["Unsplittable", "find_split", "guess_axes"]
@@ -44,10 +46,17 @@ class Unsplittable:
     reason: str
     guess: Split | None = None  # runs, but does not give the same result
     code: Code = Code.OTHER
+    has_statistics: bool = False  # of the inputs alone, which could be taken before the split
 
 
-def find_split(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
-    found = (_with_splitter if workload.split_batch else _by_axes)(workload, dry_run, profile)
+def find_split(
+    workload: Workload, dry_run: DryRuns, profile: ForwardProfile, *, is_alone: bool = True
+) -> Split | Unsplittable:
+    """Unless the process `is_alone`, it has only a part of the batch."""
+    if workload.split_batch:
+        found = _with_splitter(workload, dry_run, profile)
+    else:
+        found = _by_axes(workload, dry_run, profile, is_alone=is_alone)
     if isinstance(found, Unsplittable):
         return found
     if profile.buffers_changed:
@@ -67,7 +76,9 @@ def find_split(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) ->
     return found
 
 
-def _by_axes(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> Split | Unsplittable:
+def _by_axes(
+    workload: Workload, dry_run: DryRuns, profile: ForwardProfile, *, is_alone: bool
+) -> Split | Unsplittable:
     leaves = trees.leaves(workload.batch)
     for path, leaf in leaves.items():
         if not isinstance(leaf, Tensor) and trees.tensors_in(leaf):
@@ -75,8 +86,14 @@ def _by_axes(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> S
                 f"{trees.describe(path)} is a {type(leaf).__name__}, which only your split_batch can split"
             )
     failures = []
-    for axes in islice(guess_axes(workload.batch), _MOST_GUESSES):
+    for axes in islice(guess_axes(workload.batch, bytes_along=profile.bytes_along), _MOST_GUESSES):
         found, state = _along(axes, workload, dry_run, profile)
+        if isinstance(found, Unsplittable) and found.has_statistics and is_alone:
+            other, state = _along(axes, workload, dry_run, profile, hides_statistics=True)
+            if isinstance(other, Unsplittable):
+                found = replace(found, reason=other.reason, code=other.code)
+            elif not (other.branches or other.reads_values):  # another way may have other statistics
+                found = other
         if isinstance(found, Split):
             return _with_state(found, state)
         failures.append(found)
@@ -93,9 +110,14 @@ def _by_axes(workload: Workload, dry_run: DryRuns, profile: ForwardProfile) -> S
 
 
 def _along(
-    axes: Axes, workload: Workload, dry_run: DryRuns, profile: ForwardProfile
+    axes: Axes,
+    workload: Workload,
+    dry_run: DryRuns,
+    profile: ForwardProfile,
+    *,
+    hides_statistics: bool = False,
 ) -> tuple[Split | Unsplittable, StateChanges]:
-    tracer = _Tracer(workload, dry_run, Split(axes), _prime_from(_FEWEST_ROWS, profile))
+    tracer = _Tracer(workload, dry_run, Split(axes), _prime_from(_FEWEST_ROWS, profile), hides_statistics)
     small, size = tracer.prove(watches_state=True), Split(axes).rows(workload.batch)
     found = small.found
     most = size if profile.simulated else 0  # real tensors of that size may not fit
@@ -161,6 +183,7 @@ class _Tracer:
     dry_run: DryRuns
     split: Split
     rows: int
+    hides_statistics: bool = False
 
     def prove(self, *, watches_state: bool = False) -> _Traced:
         """Trace it, and then again for each value that Python reads."""
@@ -217,11 +240,17 @@ class _Tracer:
         """Return the tag of the loss, and each output with its own."""
         axes, rows, size = self.split.axes, self.rows, self.split.rows(run.batch)
         batch = self.split.take(run.batch, [row % size for row in range(rows)])
-        for path, leaf in trees.leaves(batch).items():
-            if isinstance(leaf, Tensor) and path not in axes and any(path[: len(p)] == p for p in axes):
-                trace.set_tag(
-                    leaf, Mixed(f"{trees.describe(path[:-1])} is handled row by row", certain=False)
-                )
+
+        def tagged(path: trees.Path, leaf: Any) -> Any:
+            outer = next((own for own in axes if path[: len(own)] == own != path), None)
+            if isinstance(leaf, Tensor) and outer is not None:
+                reason = f"{trees.describe(outer)} is handled row by row"
+                trace.set_tag(leaf := leaf.clone(), Picked(reason, rows=frozenset({path[len(outer)]})))
+            return leaf
+
+        batch = trees.map_leaves(tagged, batch)
+        inputs = inputs_of(batch, run.batch, axes)
+        trace.sites.beneath = StatisticsFinder(trace, inputs, hides=self.hides_statistics)
         with torch.enable_grad(), trace:
             loss, outputs = run.passes.forward(batch, trace.sites)
         nodes = [node for node, kind in _torch.custom_nodes(loss) if is_users(kind.__module__)]
@@ -232,9 +261,22 @@ class _Tracer:
         return trace.verdict(loss), {path: (leaf, trace.tag_of(leaf)) for path, leaf in found.items()}
 
     def _judge(self, trace: RowTrace, tag: Tag | None, parts: _Parts) -> Split | Unsplittable:
+        assert isinstance(trace.sites.beneath, StatisticsFinder)
+        found, statistics = self._judge_sums(trace, tag, parts), trace.sites.beneath.found()
+        if isinstance(found, Unsplittable):
+            return replace(
+                found, has_statistics=bool(statistics.visits) and found.code is not Code.BATCH_NORM
+            )
+        return replace(found, statistics=statistics) if self.hides_statistics else found
+
+    def _judge_sums(self, trace: RowTrace, tag: Tag | None, parts: _Parts) -> Split | Unsplittable:
         rules, unjoinable = _joining_rules(parts, trace.readings, self.rows)
         split = replace(
-            self.split, draws_random=trace.draws_random, outputs=rules, fewest_rows=1 + trace.needs_two_rows
+            self.split,
+            draws_random=trace.draws_random,
+            outputs=rules,
+            fewest_rows=1 + trace.needs_two_rows,
+            has_loop=trace.loops.has_loop,
         )
         if isinstance(tag, Mixed):
             return Unsplittable(tag.reason, split, tag.code if tag.certain else Code.NOT_UNDERSTOOD)

@@ -48,6 +48,15 @@ class Quotient(Mixed):
     has_rows: bool  # False for the bare reciprocal
 
 
+@dataclass(frozen=True, kw_only=True)
+class Picked(Mixed):
+    """Depends on one row that Python has picked out, or is a sum of such terms."""
+
+    rows: frozenset[int]
+    certain: bool = False
+    is_divided: bool = False  # by the number of rows
+
+
 Tag = Rows | Total | Mixed
 NOTHING: frozenset[Divisor] = frozenset({"nothing"})
 ROWS: frozenset[Divisor] = frozenset({"rows"})

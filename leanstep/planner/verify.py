@@ -17,6 +17,7 @@ from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 from leanstep.planner.decision import Decision
 from leanstep.planner.fingerprint import Fingerprint, fingerprint_of
+from leanstep.planner.indices import CheckedIndices
 from leanstep.planner.planner import Planner
 from leanstep.planner.reference import run_by_blocks
 from leanstep.runtime.hooks import Hooks
@@ -225,13 +226,17 @@ class _Check:
         return _PRECISION not in self.planner.base or not predictor.outcome(Plan()).error
 
     def _fingerprint(
-        self, plan: Plan, backend: Backend, random: bool, passes: int, *, by_blocks: bool = False
+        self, plan: Plan, backend: Backend, random: bool, passes: int, *, is_reference: bool = False
     ) -> Fingerprint:
         analysis = self.planner.predictor.analysis
         plan = Plan({s.name: s.for_sample(self.sample, analysis).settings() for s in strategies_of(plan)})
         step = build_step(analysis.workload, plan, analysis, backend)
-        if by_blocks:
+        if is_reference and self.by_blocks:
             self._by_blocks(step.hooks)
+        has_indices = any(not tensor.is_floating_point() for tensor in trees.tensors_in(self.sample))
+        if has_indices and backend.is_accelerator and is_reference:
+            step.hooks.around_forward.append(CheckedIndices)
+            step.hooks.has_modes = True
         step.hooks.placement.expandable_segments = claims(self.plan, Resource.ALLOCATOR)
         step.hooks.arrange()
         return fingerprint_of(
@@ -257,7 +262,7 @@ class _Check:
         if self.reference_backend is not self.backend:
             plain = Plan({name: s for name, s in plain.strategies.items() if name == _PRECISION})
         try:
-            return self._fingerprint(plain, self.reference_backend, random, passes, by_blocks=self.by_blocks)
+            return self._fingerprint(plain, self.reference_backend, random, passes, is_reference=True)
         except Exception as error:
             message = f"the plain step failed on {self.words}: {tolerate(error, 'The plain step')[:-1]}"
         raise _ReferenceFailed(message)

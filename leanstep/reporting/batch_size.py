@@ -19,6 +19,7 @@ from leanstep.strategies.registry import STRATEGIES, claimant, without
 from leanstep.tracing.context import with_rows
 
 _LARGEST_FACTOR = 4096  # times the batch; beyond it no limit is reported
+_FACTOR_WITH_LOOP = 4
 _MOST_TRACES = 4
 _FILL = 0.94  # of the budget: the rest is for the margin and the allocator's gaps
 _FOR_ACTIVATIONS = [
@@ -46,6 +47,10 @@ def batch_scaling(planner: Planner, decision: Decision) -> BatchScaling | None:
     split = Split(axes)
     rows, base = split.rows(analysis.workload.batch), planner.base
 
+    # Where Python goes through the rows, a trace grows with them.
+    is_looping = found is not None and found.has_loop
+    factor = _FACTOR_WITH_LOOP if is_looping else _LARGEST_FACTOR
+
     def largest(plan: Plan, expandable: bool) -> int | None:
         def trace(size: int) -> Outcome:
             if size == rows:
@@ -53,7 +58,7 @@ def batch_scaling(planner: Planner, decision: Decision) -> BatchScaling | None:
             return planner.predictor.variant(plan, batch=with_rows(analysis.workload.batch, axes, size))
 
         fits = partial(planner.fits, room=room, expandable=expandable)
-        return _largest(trace, partial(peak_at, plan), fits, room, rows)
+        return _largest(trace, partial(peak_at, plan), fits, room, rows * factor)
 
     def peak_at(plan: Plan, size: int) -> int:
         if planner.estimator.is_usable:
@@ -100,15 +105,15 @@ def _largest(
     estimate: Callable[[int], int],
     fits: Callable[[Outcome], bool],
     room: int,
-    rows: int,
+    most: int,
 ) -> int | None:
     """The largest size that a trace shows to fit, which may be 0. None if no limit is in sight."""
-    high, target = rows * _LARGEST_FACTOR, _FILL * room
+    high, target = most, _FILL * room
     for _ in range(_MOST_TRACES):
         size = max(1, bisect_right(range(1, high + 1), target, key=estimate))
         outcome = trace(size)
         if fits(outcome):
-            return None if size == rows * _LARGEST_FACTOR else size
+            return None if size == most else size
         if size == 1:
             return 0
         high = size - 1

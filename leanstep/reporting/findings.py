@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from leanstep.core import trees
 from leanstep.core.figures import Finding
 from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan
@@ -266,7 +267,13 @@ def _batch_will_not_help(evidence: _Evidence) -> Finding | None:
         return None
     scaling = report.batch
     floor = sum(map(evidence.lasting, ("parameters", "buffers", "optimizer_state"))) + evidence.gradient_bytes
+    if scaling is not None and not report.fits and (most := scaling.largest_with_strategies):
+        return _smaller_batch(report, most) if most < scaling.batch_size else None
     if scaling is not None and scaling.largest_plain != 0:
+        return None
+    if scaling is None and not report.fits and evidence.workload is not None:
+        return None  # with strategies, one might
+    if scaling is not None and floor <= room and _has_other_rows(evidence, scaling.batch_size):
         return None
     if scaling is not None and scaling.batch_size == 1:
         facts = f"The batch is one row already, and needs {format_size(evidence.peak)}"
@@ -289,6 +296,22 @@ def _batch_will_not_help(evidence: _Evidence) -> Finding | None:
         if report.fits
         else f"Shrink what is listed under the verdict, or find {format_size(report.shortfall_bytes)} more.",
     )
+
+
+def _smaller_batch(report: Report, rows: int) -> Finding:
+    return Finding(
+        "smaller_batch",
+        f"A batch of {rows:,} would fit",
+        f"Traced at that size, with strategies, the step fits {format_size(report.budget_bytes)}.",
+        "That is another training, since this batch cannot be split exactly or is too large to hold. "
+        f"To keep it, find {format_size(report.shortfall_bytes)} more.",
+    )
+
+
+def _has_other_rows(evidence: _Evidence, rows: int) -> bool:
+    """Whether an input has a size of its own, such as a graph's edges, which was not made smaller."""
+    tensors = trees.tensors_in(evidence.workload.batch) if evidence.workload is not None else []
+    return any(tensor.numel() > 1 and rows not in tensor.shape[:3] for tensor in tensors)
 
 
 def _multiple(ratio: float) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -70,6 +70,14 @@ def label_count(target: Tensor, weight: Tensor | None, ignore_index: int) -> Ten
     return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
 
 
+class Beneath(Protocol):
+    """Makes the calls that a watcher has seen, and may give other results."""
+
+    def enter(self) -> None: ...
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+
 class NormaliserCapture(CallMode):
     """Numbers each reduction by where it is called from, and keeps the counts made at `sites`."""
 
@@ -91,6 +99,12 @@ class NormaliserCapture(CallMode):
         self.in_plain_mean = False
         self.latest: Site | None = None
         self._visits: Counter[tuple[Any, int]] = Counter()
+        self.beneath: Beneath | None = None
+
+    def __enter__(self) -> Any:
+        if self.beneath is not None:
+            self.beneath.enter()
+        return super().__enter__()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -107,11 +121,13 @@ class NormaliserCapture(CallMode):
         if self.numbers and len(args) == 2 and isinstance(args[1], int | float):
             self.numbers.get(caller_line(), []).append(args[1])
         if func not in _REDUCTIONS:
+            if self.beneath is not None:
+                return self.beneath.run(func, args, kwargs or {})
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs, caller = kwargs or {}, caller_line()
         self.current = self.latest = site = (*caller, self._visits[caller] + 1)
         self.in_plain_mean = func in _PLAIN_MEANS
-        result = func(*args, **kwargs)
+        result = func(*args, **kwargs) if self.beneath is None else self.beneath.run(func, args, kwargs)
         self.current, self.in_plain_mean = None, False
         if isinstance(result, Tensor) and not result.dim():
             self._visits[caller] += 1

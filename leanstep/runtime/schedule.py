@@ -13,6 +13,7 @@ from leanstep.runtime.normalisers import Count
 from leanstep.runtime.passes import Passes
 from leanstep.runtime.split_guard import SplitGuard
 from leanstep.runtime.splitting import LossWeights, Split
+from leanstep.runtime.statistics import inputs_of
 
 
 class Schedule(Protocol):
@@ -60,7 +61,11 @@ class MicroBatches:
                 micro_batch = split.micro_batch(batch, parts[index])
                 path = None if guard is None else guard.path(index, micro_batch)
                 rows = split.rows(micro_batch)
+                if weights.values is not None:
+                    weights.values.begin(inputs_of(micro_batch, batch, split.axes))
                 loss, outputs = passes.forward(micro_batch, watcher := weights.watcher(path))
+                if weights.values is not None:
+                    weights.values.end()
                 if guard is not None:
                     guard.after_forward(index, path, loss, rows, last=last)
                 weights.add(loss, outputs, rows, watcher, repeats)

@@ -19,6 +19,7 @@ from leanstep.runtime.code_path import CodePath
 from leanstep.runtime.generators import RandomState, global_generators
 from leanstep.runtime.normalisers import Count, NormaliserCapture, Site
 from leanstep.runtime.outputs import joined, unjoinable, weighted
+from leanstep.runtime.statistics import Statistics, WholeBatchValues
 from leanstep.runtime.workload import SplitBatch
 
 Divisor = Literal["nothing", "rows"] | Count  # what a sum over rows is divided by
@@ -45,6 +46,8 @@ class Split:
     rebinds: frozenset[str] = frozenset()  # attributes that each pass sets to the same tensor, made anew
     logs: str = ""  # a list or a loss that each pass leaves behind, and that no pass reads
     fewest_rows: int = 1  # of a micro-batch
+    has_loop: bool = False  # Python goes through the rows one by one
+    statistics: Statistics | None = None  # that are taken over the whole batch
 
     def rows(self, batch: Any) -> int:
         return next(self._lengths(batch), 1)
@@ -62,7 +65,7 @@ class Split:
     @property
     def needs_watching(self) -> bool:
         """Whether each micro-batch's counts or decisions must be read while it runs."""
-        return bool(self.branches or self.sites())
+        return bool(self.branches or self.sites() or self.statistics)
 
     def take(self, batch: Any, rows: slice | Sequence[int]) -> Any:
         def part(path: trees.Path, leaf: Any) -> Any:
@@ -120,12 +123,15 @@ class LossWeights:
         self._reference = 0.0
         self._returned_early = False
         self._decisions: dict[Line, list[Any]] = {}
+        self.values = WholeBatchValues(split.statistics) if split.statistics else None
 
     def watcher(self, path: CodePath | None = None) -> NormaliserCapture | None:
         if path is None and not self.split.needs_watching:
             return None
         divisions = [line for line, _ in self.split.read_counts]
-        return NormaliserCapture(self._sites, self.split.branches, divisions, path)
+        watcher = NormaliserCapture(self._sites, self.split.branches, divisions, path)
+        watcher.beneath = self.values
+        return watcher
 
     def add(
         self, loss: Tensor, outputs: Any, rows: int, watcher: NormaliserCapture | None, repeats: int = 1
@@ -157,6 +163,8 @@ class LossWeights:
         if watcher is not None:
             self._check_readings(watcher)
         tail = _torch.scalar_tail(loss)
+        if self.split.has_loop:
+            tail = tuple(sorted({*tail, "AddBackward0"}))
         if self._tail not in (None, tail):
             raise PlanViolation(_STRATEGY, "the loss has other terms in some micro-batches than in the rest")
         self._tail = tail

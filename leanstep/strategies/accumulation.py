@@ -9,7 +9,9 @@ from typing import Any, Self
 from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import Unsplittable
 from leanstep.core.figures import Numerics
+from leanstep.core.frames import where
 from leanstep.core.options import Options
+from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block
 from leanstep.runtime.hooks import Hooks
@@ -76,6 +78,8 @@ class GradientAccumulation(Strategy):
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         split = usable_split(analysis)
         hooks.has_modes |= split.needs_watching or not split.inexact
+        if split.statistics:  # any block may take one
+            return
         fixed = [] if split.inexact or analysis.compiles else analysis.fact(_blocks_of_libraries)
         for block in analysis.blocks if split.needs_watching else fixed:
             if block.span is None and not analysis.reduces_to_scalar(block):
@@ -124,6 +128,8 @@ class GradientAccumulation(Strategy):
         by_count = any(isinstance(divisor, Count) for divisor in split.divisors)
         weights = "weighted by what the loss counts" if by_count else "weighted by rows"
         text = f"{count} micro-batches{size}, {'summed' if 'nothing' in split.divisors else weights}."
+        if split.statistics:
+            text += f" The statistics {where(split.statistics.lines()[0])} are the whole batch's."
         text += f" {split.logs} is set for each micro-batch." if split.logs else ""
         return f"{text} Inexact, as you allowed: {split.inexact}." if split.inexact else text
 
@@ -147,5 +153,8 @@ def usable_split(analysis: Analysis) -> Split:
     if found.guess is None:
         raise Declined(sentence(found.reason))
     if not analysis.options.allow_inexact_split:
-        raise Declined(f"Splitting the batch would change the result: {found.reason}.", "rejected")
+        # Rows that meet may yet cancel out, and a changed attribute may never be read.
+        is_shown = found.code in (Code.BATCH_NORM, Code.SPLIT_DIFFERS)
+        verdict = "would change the result" if is_shown else "is not shown to be exact"
+        raise Declined(f"Splitting the batch {verdict}: {found.reason}.", "rejected")
     return replace(found.guess, inexact=found.reason)

@@ -66,3 +66,8 @@ def test_a_frozen_head_in_bfloat16(cap):
     options = {"device": "cuda", "optimizer": optimizer}
     run = lean(case, plan={"sliced_loss": {"tile": 2**21}}, **options)
     assert plain(case, **options).error(run) < 0.05
+
+
+def test_a_graph_is_verified_on_a_sample_whose_edges_are_valid():
+    run = lean(cases.graph_attention, steps=1, device="cuda", plan={"tiling": {"tile": 2**20}})
+    assert run.trainer.report().verification.status == "verified"

@@ -134,3 +134,17 @@ def test_fragmentation_is_blamed_only_when_it_is_the_obstacle():
     assert kinds() == ["fragmentation"]
     assert kinds(budget_bytes=6 * GIB) == []
     assert kinds(budget_bytes=2 * GIB) == ["batch_will_not_help"]
+
+
+def test_a_smaller_batch_that_would_fit_is_named_and_does_fit():
+    def planned_at(rows):
+        model = nn.Sequential(nn.Linear(8, 256), nn.BatchNorm1d(256), nn.Linear(256, 1))
+        optimizer, batch = torch.optim.SGD(model.parameters()), torch.randn(rows, 8)
+        options = {"budget": "2MiB", "device": "cpu", "mixed_precision": "no"}
+        return leanstep.plan(model, optimizer, lambda model, x: model(x).square().mean(), batch, **options)
+
+    report = planned_at(2048)
+    rows, found = report.batch.largest_with_strategies, texts(report)
+    assert not report.fits and "batch_will_not_help" not in found
+    assert f"A batch of {rows} would fit" in found["smaller_batch"]
+    assert planned_at(rows).fits

@@ -57,7 +57,7 @@ class GraphAttention(nn.Module):
     def forward(self, x, edges):
         h, (i, j) = self.linear(x), edges
         weight = F.leaky_relu(self.score(torch.cat([h[i], h[j]], 1))).exp()
-        total = h.new_zeros(len(h), 33).index_add(0, i, torch.cat([h[j] * weight, weight], 1))
+        total = weight.new_zeros(len(h), 33).index_add(0, i, torch.cat([h[j] * weight, weight], 1))
         return x + F.elu(total[:, :32] / (total[:, 32:] + 1e-9))
 
 

@@ -261,5 +261,5 @@ def test_a_counter_in_the_loss_counts_only_real_steps():
         return stack()()[0], models.labelled(), loss_fn
 
     assert plain(case).error(lean(case, plan=ALL)) == 0
-    with pytest.raises(UsageError, match="would change the result"):
+    with pytest.raises(UsageError, match="not shown to be exact"):
         lean(case, plan={"gradient_accumulation": {"pieces": 2}})

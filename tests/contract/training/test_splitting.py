@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, namedtuple
 from dataclasses import dataclass
+from itertools import pairwise
 
 import pytest
 import torch
@@ -83,6 +84,32 @@ EXACT = {
 }
 
 
+def standardised(values, dim=None):
+    return (values - values.mean(dim)) / (values.std(dim) + 1e-4)
+
+
+def whitened(model, batch):
+    values, mask = batch[0][:, 0] * 2, counted(batch)
+    mean = (values * mask).sum() / mask.sum()
+    variance = ((values - mean) ** 2 * mask).sum() / mask.sum()
+    return (errors(model, batch) * (values - mean) * variance.rsqrt() * mask).sum() / mask.sum()
+
+
+# With statistics of the inputs alone.
+EXACT |= {
+    "advantages": lambda m, b: (errors(m, b) * standardised(b[0][:, 0])).mean(),
+    "standardised features": lambda m, b: errors(m, (standardised(b[0], 0),)).mean(),
+    "largest of a selection": lambda m, b: (errors(m, b) / b[0][b[0] > 0].max()).mean(),
+    "whitened under a mask": whitened,
+    "mean over a count": lambda m, b: (errors(m, b) * counted(b)).mean() / counted(b).sum(),
+    "sum over a mean": lambda m, b: 0.01 * errors(m, b).sum() / b[0][:, 0].abs().mean(),
+    "squared shares": lambda m, b: shares(m, b).square().sum(),
+    "divided twice": lambda m, b: (shares(m, b) / counted(b).sum()).sum(),
+    "mean of shares": lambda m, b: shares(m, b).mean(),
+    "shifted shares": lambda m, b: ((counted(b) / counted(b).sum() + 0.01) * errors(m, b)).sum(),
+}
+
+
 def clipped_by_hook(model, batch):
     found = errors(model, batch)
     found.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=1))
@@ -108,13 +135,14 @@ COUPLED = {
     "hardest up to a number": lambda m, b: errors(m, b).topk(min(20, len(b[0]))).values.mean(),
     "only when large": lambda m, b: errors(m, (b[0] + b[0].flip(0) if len(b[0]) > 20 else b[0],)).mean(),
     "weights from numpy": lambda m, b: (errors(m, b) / max(Counter(b[0][:, 0].numpy() > 0).values())).mean(),
-    "mean over a count": lambda m, b: (errors(m, b) * counted(b)).mean() / counted(b).sum(),
-    "sum over a mean": lambda m, b: 0.01 * errors(m, b).sum() / b[0][:, 0].abs().mean(),
-    "squared shares": lambda m, b: shares(m, b).square().sum(),
-    "divided twice": lambda m, b: (shares(m, b) / counted(b).sum()).sum(),
-    "mean of shares": lambda m, b: shares(m, b).mean(),
     "shares of itself": lambda m, b: (errors(m, b).square() / errors(m, b).sum()).sum(),
-    "shifted shares": lambda m, b: ((counted(b) / counted(b).sum() + 0.01) * errors(m, b)).sum(),
+    "statistic of noise": lambda m, b: (errors(m, b) * standardised(torch.randn_like(b[0][:, 0]))).mean(),
+    "statistic of outputs": lambda m, b: (errors(m, b) * standardised(m(b[0]).detach()[:, 0])).mean(),
+    "statistic in place": lambda m, b: (errors(m, b) / (b[0][:, 0] * 1).abs_().sum()).mean(),
+    "statistic over the size": lambda m, b: (errors(m, b) * (b[0][:, 0].sum() / len(b[0]))).mean(),
+    "loop over pairs": lambda m, b: sum(F.relu(x - y - 99) for x, y in pairwise(errors(m, b))),
+    "loop with a product": lambda m, b: sum(e * (1 + F.relu(errors(m, b)[0] - 99)) for e in errors(m, b)),
+    "loop with a schedule": lambda m, b: sum(0.9**i * e for i, e in enumerate(errors(m, b))),
     "gradient hook": clipped_by_hook,
     "scrambled": lambda m, b: (m(b[0]).view(5, -1).t() - b[0][:, :5]).square().mean(),
 }
@@ -309,6 +337,86 @@ def test_a_recurrent_batch_is_cut_across_not_along_time():
         )
 
     assert plain(case).error(lean(case, plan=CUT)) < 1e-4
+
+
+def test_a_statistic_follows_settings_that_change():
+    def case():
+        now = {"power": 1.0}
+
+        def make_batch(step):
+            now["power"] = 1.1 + step / 4
+            return models.labelled()(step)
+
+        def loss_fn(model, batch):
+            return (errors(model, batch) / (batch[0].abs() ** now["power"]).std()).mean()
+
+        return models.tower(depth=1), make_batch, loss_fn
+
+    run = lean(case, plan=CUT)
+    assert plain(case).error(run) < 1e-4
+    assert "are the whole batch's" in row(run.trainer.report(), "gradient_accumulation").reason
+
+
+def two_point_sets():
+    def loss_fn(model, batch):
+        inner = model(batch["inner"]).square().mean()
+        return inner + F.mse_loss(model(batch["edge"]), batch["value"])
+
+    def make_batch(step):
+        return {"edge": torch.rand(50, 2), "value": torch.randn(50, 1), "inner": torch.rand(600, 2)}
+
+    return nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 1)), make_batch, loss_fn
+
+
+def images_and_boxes():
+    def loss_fn(model, batch):
+        pairs = zip(model(batch[0]), batch[1], strict=True)
+        terms = [(out[:, None] - target["boxes"]).abs().sum(-1).amin(1).mean() for out, target in pairs]
+        return torch.stack(terms).mean()
+
+    def make_batch(step):
+        return torch.randn(8, 40, 12), [{"boxes": torch.rand(n, 4)} for n in torch.randint(9, 30, (8,))]
+
+    return nn.Linear(12, 4), make_batch, loss_fn
+
+
+def tasks():
+    def loss_fn(model, batch):
+        total = 0
+        for x, y in zip(*batch, strict=True):
+            (slope,) = torch.autograd.grad(F.mse_loss(model(x[:5]), y[:5]), model.weight, create_graph=True)
+            total = total + F.mse_loss(F.linear(x[5:], model.weight - 0.1 * slope), y[5:])
+        return total / len(batch[0])
+
+    return nn.Linear(6, 3), lambda step: (torch.randn(8, 10, 6), torch.randn(8, 10, 3)), loss_fn
+
+
+def list_of_tasks():
+    def loss_fn(model, batch):
+        return sum(F.mse_loss(model(task["x"]), task["y"]) for task in batch) / len(batch)
+
+    def make_batch(step):
+        return [{"x": torch.randn(n, 6), "y": torch.randn(n, 3)} for n in torch.randint(9, 30, (8,))]
+
+    return nn.Linear(6, 3), make_batch, loss_fn
+
+
+def odd_lengths():
+    def loss_fn(model, ids):
+        return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+
+    model = nn.Sequential(nn.Embedding(32, 8), nn.Linear(8, 32))
+    return model, lambda step: torch.randint(32, (16, 13 * 17)), loss_fn
+
+
+@pytest.mark.parametrize(
+    ("case", "rows"),
+    [(two_point_sets, 300), (images_and_boxes, 4), (tasks, 4), (list_of_tasks, 4), (odd_lengths, 8)],
+)
+def test_the_rows_that_hold_the_memory_are_found(case, rows):
+    run = lean(case, plan={"gradient_accumulation": {"pieces": 2}})
+    assert plain(case).error(run) < 1e-4
+    assert f"2 micro-batches of {rows}," in row(run.trainer.report(), "gradient_accumulation").reason
 
 
 def test_packed_sequences_need_a_splitter():
