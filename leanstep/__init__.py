@@ -1,5 +1,6 @@
 """Run the same PyTorch training inside a memory budget."""
 
+import random
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -57,4 +58,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'leanstep' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    state = random.getstate()  # the script may have set its seed by now, and importing rich draws
+    try:
+        return getattr(import_module(_LAZY[name]), name)
+    finally:
+        random.setstate(state)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -126,3 +127,19 @@ def test_the_split_is_proved_without_a_probe(block):
         return Job(nn.Sequential(nn.Linear(WIDTH, WIDTH), block(), stack(depth=1)))
 
     assert_same(case, plan=SPLIT, verify=False)
+
+
+def test_what_is_imported_late_takes_no_random_number():
+    script = """
+import random, torch
+random.seed(0)
+before = random.getstate()
+import leanstep
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters())
+trainer = leanstep.LeanTrainer(model, optimizer, lambda model, x: model(x).mean(), "1GiB", device="cpu")
+trainer.fit([torch.ones(2, 4)], epochs=1)
+str(trainer.report())
+assert random.getstate() == before
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
