@@ -27,7 +27,7 @@ from leanstep.core.trace import Allocation, Operator, Trace
 from leanstep.planner.budget import resolve_limits
 from leanstep.reporting.platform import fragmentation_remedy, platform_assumptions
 from leanstep.runtime.placement import move_state
-from leanstep.runtime.snapshot import preserved
+from leanstep.runtime.trials import preserved
 from leanstep.tracing import fakes
 from leanstep.tracing.footprint import peak_bytes, safety_margin
 from leanstep.tracing.simulation import simulate, simulate_script
