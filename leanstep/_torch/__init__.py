@@ -5,6 +5,7 @@ from leanstep._torch.allocators import *
 from leanstep._torch.autograd import *
 from leanstep._torch.deferring import *
 from leanstep._torch.dispatch import *
+from leanstep._torch.graphs import *
 from leanstep._torch.hooks import *
 from leanstep._torch.modules import *
 from leanstep._torch.optimizers import *

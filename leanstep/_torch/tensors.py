@@ -61,6 +61,11 @@ def scale_all(tensors: Tensors, factor: float) -> None:
         torch._foreach_mul_(_values(group), factor)
 
 
+def zero_all(tensors: Tensors) -> None:
+    for group in by_kind(tensors):
+        torch._foreach_zero_(group)
+
+
 def unscale_all(tensors: Tensors, factor: float) -> list[torch.Tensor]:
     """Scale in place. Returns flags that are nonzero if anything was infinite or NaN."""
     flags = []

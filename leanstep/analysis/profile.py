@@ -74,6 +74,9 @@ class ForwardProfile:
     has_own_autocast: bool = False
     has_own_checkpoints: bool = False
     has_own_backward: bool = False  # loss_fn itself accumulates gradients
+    has_custom_functions: bool = False  # of autograd
+    needs_values: str = ""  # an operator whose result's size depends on data, or that gives Python a number
+    rebinds: str = ""  # an attribute, a variable or a container that the pass changes
     operators: set[str] = field(default_factory=set)
     dimensions: set[int] = field(default_factory=set)
     bytes_along: Counter[int] = field(default_factory=Counter)  # that were made, by the length of each axis
@@ -144,6 +147,7 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
     profile.hooked = {p for p in run.hooks.parameters if any(_torch.gradient_hooks([p]))}
     profile.has_backward_hooks = _torch.has_backward_hooks({*reach.modules, *model.modules()}, profile.hooked)
     profile.written |= {change.name for change in changes if change.after is change.home} | reach.stored()
+    profile.rebinds = next((change.name for change in changes), "")
     profile.moves_state = any(isinstance(change.after, Tensor | nn.Module) for change in changes)
     profile.read_without_gradient |= {parameter for parameter, times in fired.items() if times > 1}
     profile.changes_batch = any(watcher.number(t) in profile.writes for t in trees.tensors_in(run.batch))
@@ -171,6 +175,14 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
         if any(p in profile.written_parameters for p in module.parameters(recurse=False)):
             profile.unsafe.setdefault(module, Reason("changes its own weights in the forward pass"))
     return profile
+
+
+def _needs_values(op: Any, name: str, inputs: list[Tensor]) -> bool:
+    if name == "_local_scalar_dense":
+        return inputs[0].dtype != torch.bool
+    if name == "index":
+        return any(tensor.dtype == torch.bool for tensor in inputs[1:])
+    return torch.Tag.dynamic_output_shape in op.tags and name != "one_hot"
 
 
 def _with_hooks(model: nn.Module) -> set[nn.Module]:
@@ -264,6 +276,9 @@ class _Watcher(_torch.TorchDispatchMode):
         inputs, outputs = flat_tensors(*args, *kwargs.values()), flat_tensors(result)
         name, numbers = _torch.op_name(op), [self.number(tensor) for tensor in inputs]
         profile.operators.add(name)
+        profile.has_custom_functions |= _torch.in_custom_function()
+        if _needs_values(op, name, inputs):
+            profile.needs_values = name.strip("_")
         if "mm" in name and any(tensor.is_sparse and tensor.requires_grad for tensor in inputs):
             profile.sparse_products.add(self._stack[-1] if self._stack else None)
         for number in numbers:

@@ -22,6 +22,8 @@ Autocast = tuple[tuple[str, torch.dtype], ...]  # the kinds of device for which 
 _NEEDS_THE_STEP = {
     Resource.BATCH: "Your loop runs the batch itself. Accumulate there, or let LeanTrainer split it.",
     Resource.UPDATE_ORDER: "Your loop may read or clip the gradients. LeanTrainer can use it.",
+    Resource.GRADIENTS: "Your loop may read or clip the gradients. LeanTrainer can use it.",
+    Resource.LAUNCHES: "Your loop runs the backward pass itself. LeanTrainer can use it.",
 }
 
 

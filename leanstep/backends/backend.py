@@ -1,6 +1,7 @@
 """What leanstep asks of a device: memory, counters, a cap, host buffers and streams."""
 
 import os
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from leanstep import _torch
+from leanstep.backends.graph_pool import GraphPool
 from leanstep.backends.host import usable_host_bytes
 from leanstep.core import tracer, trees
 from leanstep.core.figures import Footprint
@@ -30,6 +32,7 @@ class Backend:
     def __init__(self, hardware: Hardware, device: torch.device = HOST) -> None:
         self.hardware, self.device = hardware, device
         self._busy: set[str] = set()
+        self.graph_pool: GraphPool | None = None  # where the device has graphs
 
     # Abilities.
 
@@ -61,8 +64,31 @@ class Backend:
     def empty_cache(self) -> None:
         """Hand cached memory back to the driver."""
 
+    @contextmanager
+    def using_graphs(self) -> Iterator[None]:
+        """Encloses a step. Between steps, the graphs' memory goes to any model that needs it."""
+        if self.graph_pool is not None:
+            self.graph_pool.stay_open()
+        yield
+        if self.graph_pool is not None:
+            self.graph_pool.close_for_other_models()
+
+    def drop_graphs(self) -> None:
+        if self.graph_pool is not None:
+            self.graph_pool.stay_open()
+            self.graph_pool.close()
+
     def synchronize(self) -> None:
         """Block until the device has done all that is queued."""
+
+    def device_seconds(self, work: Callable[[], object], calls: int) -> float:
+        """How long the device takes for each of some calls."""
+        self.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        self.synchronize()
+        return (time.perf_counter() - start) / calls
 
     def count_from_here(self) -> Callable[[], int]:
         """Start to count. The result tells how far the allocator's count has risen since; 0 if unknown."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-import time
+import timeit
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -67,11 +67,11 @@ def _failing_kernels(hardware: Hardware, where: torch.device) -> Iterator[Featur
 def _rates(hardware: Hardware, backend: Backend) -> dict[str, float]:
     where = backend.device
     tiny, buffer = torch.ones(1, device=where), torch.empty(_BYTES, dtype=torch.uint8, device=where)
-    launch = _fastest(lambda: tiny + tiny, lambda: None, calls=20, tries=20)
+    launch = min(timeit.repeat(lambda: tiny + tiny, number=20, repeat=20)) / 20
     rates = {"seconds_per_operator": launch * _LAUNCHES_PER_OPERATOR}
 
     def seconds(work: Callable[[], object]) -> float:
-        return _fastest(work, backend.synchronize, calls=_QUEUED, tries=4)
+        return min(backend.device_seconds(work, _QUEUED) for _ in range(8))
 
     def product_rate(dtype: torch.dtype) -> float:
         matrix = torch.ones(_SIDE, _SIDE, dtype=dtype, device=where)
@@ -85,15 +85,3 @@ def _rates(hardware: Hardware, backend: Backend) -> dict[str, float]:
     if not hardware.is_cuda:
         rates["fp32_flops"] = product_rate(torch.float32)
     return rates
-
-
-def _fastest(work: Callable[[], object], wait: Callable[[], None], *, calls: int, tries: int) -> float:
-    times = []
-    for _ in range(tries):
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
-            work()
-        wait()
-        times.append((time.perf_counter() - start) / calls)
-    return min(times)

@@ -1,12 +1,14 @@
 """A card that `torch.cuda` drives: NVIDIA's, or AMD's under ROCm."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from leanstep import _torch
 from leanstep.backends.gpu import GpuBackend
+from leanstep.backends.graph_pool import GraphPool
 from leanstep.backends.host import available_host_bytes
 from leanstep.backends.pinned import Pinner
 from leanstep.backends.segments import why_fixed_segments
@@ -25,6 +27,7 @@ class CudaBackend(GpuBackend):
     def __init__(self, hardware: Hardware, device: torch.device) -> None:
         super().__init__(hardware, device)
         self._pinner = Pinner(device)
+        self.graph_pool = GraphPool(device) if hardware.is_cuda else None
 
     def missing_features(self) -> list[Feature]:
         return [] if why_fixed_segments(self.hardware) or self._segments_expand() else ["virtual_memory"]
@@ -61,6 +64,18 @@ class CudaBackend(GpuBackend):
         while not pinner.failed and len(held) * _PIN_STEP <= most:
             held.append(pinner.empty(_PIN_STEP))
         return pinner.pinned_bytes if pinner.failed else None
+
+    def device_seconds(self, work: Callable[[], object], calls: int) -> float:
+        """By the card's own clock, which leaves out the wait for a turn on a card that is shared."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        stream = torch.cuda.current_stream(self.device)
+        work()
+        start.record(stream)
+        for _ in range(calls):
+            work()
+        end.record(stream)
+        end.synchronize()
+        return max(1e-6, start.elapsed_time(end) / 1000) / calls
 
     def allocated_bytes(self) -> int:
         return super().allocated_bytes() - _BLAS_WORKSPACES

@@ -24,6 +24,7 @@ from leanstep.core import progress
 from leanstep.core.faults import Failure, is_out_of_memory, logger
 from leanstep.core.options import Options
 from leanstep.core.plans import Plan
+from leanstep.core.reasons import Code
 from leanstep.planner.budget import Limits
 from leanstep.planner.decision import Decision
 from leanstep.planner.measure import held_tensors
@@ -76,7 +77,7 @@ class Controller:
 
     def run(self, batch: Any, *, train: bool = True) -> StepResult:
         """Run one batch as a whole step."""
-        with self._job.around_batch(batch), self.capped():
+        with self._job.around_batch(batch), self.backend.using_graphs(), self.capped():
             shape = self.shape_of(batch, train=train)
             carried = call_own_zero_grad(self.workload.optimizer) if train else None
             carried = carried if isinstance(self._job, SingleProcess) else None
@@ -129,6 +130,7 @@ class Controller:
 
     def forget_plans(self) -> None:
         self._plans.clear()
+        self.backend.drop_graphs()
         self._arranged, self._record_is_current = None, False
 
     def forget_placement(self) -> None:
@@ -176,6 +178,7 @@ class Controller:
 
     def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> CachedPlan | Failure:
         self._arranged = None  # verification may move things
+        self.backend.drop_graphs()
         with self._job.as_whole(), progress.shown():
             planned, planner, decision, failure = self._choose(batch, shape, train, headroom)
             if failure is not None:
@@ -248,7 +251,8 @@ class Controller:
     def _attempts(self, planner: Planner, decision: Decision) -> Attempts:
         analysis = planner.predictor.analysis
         step = build_step(self.workload, decision.plan, analysis, self.backend)
-        if isinstance(step.schedule, MicroBatches) and (guard := step.schedule.guard) is not None:
+        schedule = getattr(step.schedule, "inner", step.schedule)
+        if isinstance(schedule, MicroBatches) and (guard := schedule.guard) is not None:
             # Shared by all plans with the same split, or two paths that alternate would undo each other.
             if not any(split == guard.split for split, _ in self._known_paths):
                 self._known_paths.append((guard.split, guard.known))
@@ -268,6 +272,8 @@ class Controller:
         hooks = cached.attempts.step.hooks
 
         def run(rearranges: bool) -> Any:
+            if rearranges or not hooks.keeps_graphs:
+                self.backend.drop_graphs()
             if rearranges:
                 self._arranged = None
                 hooks.arrange()
@@ -354,4 +360,6 @@ class _Modes:
 def _in_words(failure: Failure) -> str:
     if not failure.strategy:
         return "out of memory"
+    if failure.code is Code.LASTING:
+        return f"{claimant(failure.strategy)} is given up ({failure.reason})"
     return f"{claimant(failure.strategy)} would not be exact here ({failure.reason})"

@@ -7,6 +7,7 @@ from typing import Any
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import Failure
 from leanstep.core.plans import Plan
+from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 from leanstep.strategies.registry import claimant, claims, only, without
 
@@ -69,6 +70,9 @@ class Lessons:
         """A fresh trace of the batch may see what has changed. If it has just had one, the strategy goes."""
         name = claimant(failure.strategy)
         self._violations[name] = 1 if runs > _SETTLED_RUNS else self._violations[name] + 1
+        if failure.code is Code.LASTING:
+            self.exclude(name, f"It was given up: {failure.reason}.")
+            return
         if not runs or self._violations[name] > _MOST_VIOLATIONS:
             self.exclude(name, f"It would not be exact: {failure.reason}.")
         self.distrust()

@@ -41,9 +41,9 @@ class PlanViolation(LeanstepError):
     `strategy` is its name, or the resource that it claims.
     """
 
-    def __init__(self, strategy: str | Resource, reason: str) -> None:
+    def __init__(self, strategy: str | Resource, reason: str, code: Code = Code.OTHER) -> None:
         super().__init__(reason)
-        self.strategy = strategy
+        self.strategy, self.code = strategy, code
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def attempted(run: Callable[[], T]) -> T | Failure:
     try:
         return run()
     except PlanViolation as violation:
-        return Failure(violation.strategy, str(violation))
+        return Failure(violation.strategy, str(violation), code=violation.code)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

@@ -30,6 +30,7 @@ class Allocation:
     module: str = ""
     source: str = ""
     optional: bool = False  # scratch memory that the kernel does without when memory is short
+    pooled: bool = False  # in the pool of CUDA graphs, which hands nothing back
     last_read: int = -1  # in the forward pass, as a count of autograd's nodes. Only a marked step has it
 
 
@@ -62,6 +63,7 @@ class Note:
     tiles       a region's loop over tiles begins; "tile redone" and "end tiles" mark its middle and end
     sync        None: the host waits for the current stream
     fused       None: the step's blocks are compiled
+    graph       whether the operators from here on are replayed, with no work for the host
     slower host by what factor the host's cost per operator changes from here on
     stream        the stream that operators go to from here on; None is the main one
     signal      a token, marking this point on the current stream

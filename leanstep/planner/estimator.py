@@ -28,6 +28,7 @@ class Estimator:
         self._predictor, self._analysis = predictor, predictor.analysis
         self._recordings: dict[Plan, dict[float, Lifetimes | Outcome]] = {}
         self._estimates: dict[Plan, Outcome] = {}
+        self._known_parts: dict[Plan, _Parts] = {}
         self._obstacles: dict[str, str] = {}
         # Collectives are not estimated, and a measured step cannot be taken apart.
         self._is_usable = self._analysis.ranks == 1 and predictor.context.source == "predicted"
@@ -68,6 +69,13 @@ class Estimator:
         peak, with_scratch, seconds, host_bytes = estimate.figures()
         return Outcome(peak, seconds, host_bytes, peak_with_scratch=with_scratch)
 
+    def is_recorded(self, plan: Plan) -> bool:
+        """Whether its estimate takes no further trace."""
+        try:
+            return plan in self._estimates or self._parts(plan).recorded in self._recordings
+        except Declined:
+            return True
+
     def sharpen(self, plan: Plan) -> bool:
         """Record a pass of the plan's own size, unless one near it has been. Returns whether it did."""
         if not self.is_usable or self.estimate(plan).error:
@@ -81,6 +89,11 @@ class Estimator:
         return True
 
     def _parts(self, plan: Plan) -> _Parts:
+        if plan not in self._known_parts:
+            self._known_parts[plan] = self._taken_apart(plan)
+        return self._known_parts[plan]
+
+    def _taken_apart(self, plan: Plan) -> _Parts:
         strategies = sorted(strategies_of(plan), key=lambda strategy: strategy.layer)
         for strategy in strategies:
             if declined := conflict(strategy, strategies):

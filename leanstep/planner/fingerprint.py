@@ -11,6 +11,7 @@ from torch import Tensor
 
 from leanstep import _torch
 from leanstep.core import trees
+from leanstep.runtime.host_gradients import HostGradients
 from leanstep.runtime.scaling import LossScaler
 from leanstep.runtime.step import Step
 from leanstep.runtime.trials import preserved
@@ -19,6 +20,7 @@ from leanstep.runtime.update import Updater
 _BUCKETS = 251  # a prime, so that no axis lines up with it and sums to zero
 _MINOR = 0.01  # a tensor is judged against its own norm, but no less than this share of the whole
 _OWN_LEEWAY = 30
+_NUDGED_PRODUCTS = 4
 _CONSTANT_DRAWS = {
     "rand": 0.5,
     "rand_like": 0.5,
@@ -92,6 +94,18 @@ def recording(step: Step, fingerprint: Fingerprint | None = None) -> None:
             for parameter in step.hooks.parameters:
                 self.take(parameter)
 
+    class HandedOn(HostGradients):
+        """Folding them on the host would take long."""
+
+        def add(self, parameter: Tensor, gradient: Tensor, updater: Updater) -> None:
+            updater.take(parameter, gradient)
+
+        def scale(self, factor: float) -> None:
+            for folded in fingerprint.gradients.values() if fingerprint else ():
+                folded *= factor
+
+    moved, step.hooks.host_gradients = step.hooks.host_gradients.parameters, HandedOn(step.hooks.backend)
+    step.hooks.host_gradients.parameters = moved
     step.hooks.make_updater = Recorder
     step.workload = replace(step.workload, max_grad_norm=None, on_gradients=None)
     if step.hooks.scaler is not None:
@@ -162,4 +176,19 @@ class _NoDraws(_torch.TorchDispatchMode):
             return result.fill_(middle).mul_(named.get("std", 1)).add_(named.get("mean", 0))
         if name in ("randint", "randint_like"):
             return result.fill_((named.get("low", 0) + named["high"] - 1) // 2)
+        return result
+
+
+class Nudged(_torch.TorchDispatchMode):
+    """Changes the last bit of some results of the first 16-bit products, as another kernel would."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._left = _NUDGED_PRODUCTS
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        if self._left and _torch.op_name(op) in ("mm", "addmm", "convolution") and result.element_size() == 2:
+            self._left -= 1
+            result.view(torch.int16)[..., ::7].bitwise_xor_(1)
         return result

@@ -15,6 +15,7 @@ from leanstep.core.figures import Footprint
 from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.planner.planner import Planner
+from leanstep.runtime.attempt import Attempts
 from leanstep.runtime.optimizer_state import state_holders
 from leanstep.runtime.quantized import plain_tensors
 from leanstep.runtime.workload import Workload
@@ -47,6 +48,7 @@ def measure(
     backend = backend_for(detect(device), device)
     planner = Planner(workload, backend, Options(precision_of(plan), verify=True))
     step = build_step(workload, plan, planner.predictor.analysis, backend)
+    run = Attempts(step, planner.predictor.analysis.step_effects).run
     found: list[Footprint] = []
     times = []
     try:
@@ -57,10 +59,11 @@ def measure(
                 start = time.perf_counter()
                 if backend.is_accelerator or index < 2:
                     with backend.metered(lambda: held_tensors(workload, batch), found):
-                        step.run(batch)
+                        run(batch)
                 else:  # the profiler would slow it
-                    step.run(batch)
+                    run(batch)
                 times.append(time.perf_counter() - start)
     finally:
+        backend.drop_graphs()
         backend.use_expandable_segments(False)
     return replace(highest(found), step_seconds=statistics.median(times[2:] or times))

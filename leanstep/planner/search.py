@@ -270,8 +270,15 @@ class Search:
                     best = self._exchanged(best, best.using(raised, settings), raised)
         for name in graded:
             for family in self._candidates[name][1:]:
-                if name in best and is_open() and self.fits(trial := best.using(name, family[-1])):
+                if name not in best or not is_open():
+                    break
+                if self.fits(trial := best.using(name, family[-1])):
                     best = self.better(best, self._mildest(trial, name, family))
+                elif self.cost(trial) < _WORTH_TRYING * self.cost(best):  # the others may make room for it
+                    trial = self._lower(
+                        trial, [(other, -1) for other in graded if other != name and other in best]
+                    )
+                    best = self.better(best, self._relax(trial)) if self.fits(trial) else best
         return best
 
     def _exchanged(self, best: Plan, trial: Plan, raised: str) -> Plan:

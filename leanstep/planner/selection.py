@@ -10,7 +10,7 @@ from leanstep.core.faults import logger
 from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan, Settings
 from leanstep.core.resources import Resource
-from leanstep.core.trace import Trace
+from leanstep.core.trace import Operator, Trace
 from leanstep.planner.budget import Limits
 from leanstep.planner.decision import Decision
 from leanstep.planner.predictor import Outcome
@@ -18,15 +18,17 @@ from leanstep.planner.search import NEVER, Choice, Score, Search
 from leanstep.planner.sharding import search_across_ranks
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.build import conflict
-from leanstep.strategies.registry import STRATEGIES, strategies_of
+from leanstep.strategies.registry import STRATEGIES, claims, only, strategies_of
 from leanstep.tracing.footprint import safety_margin
-from leanstep.tracing.timing import remapping_seconds
+from leanstep.tracing.timing import last_step, remapping_seconds
 from leanstep.units import MIB
 
 if TYPE_CHECKING:
     from leanstep.planner.planner import Planner
 
 _EFFORT = 80_000  # traced operators, after which a plan is no longer refined
+_LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of a plan that fits
+_POOL_GAPS = 64 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
 _WORTH_A_CHECK = 0.98  # of the best checked plan's cost
@@ -47,7 +49,7 @@ def all_on(planner: "Planner", plan: Plan, declined: Mapping[str, Declined], lim
     """The plan, with each strategy that it can take at its strongest."""
     analysis = planner.predictor.analysis
     for name, kind in STRATEGIES.items():
-        offer = None if kind.role == "fixed" else declined.get(name) or planner.offer(name)
+        offer = None if kind.role in ("fixed", "exclusive") else declined.get(name) or planner.offer(name)
         if not offer or isinstance(offer, Declined):
             continue
         family = [kind.from_settings(settings) for settings in offer[0]]
@@ -71,21 +73,23 @@ class Selection:
         self._plain = planner.baseline or Trace()
         self._predictor, self._analysis = planner.predictor, planner.predictor.analysis
         self._estimates = planner.estimator.is_usable
+        self._size = sum(
+            type(event) is Operator for event in self._plain.events[last_step(self._plain.events) :]
+        )
         self._gaps = gaps(planner.hardware, limits)
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
         self._checked: dict[Plan, Decision | None] = {}
         self._scores: dict[tuple[Plan, int], Score] = {}
+        self._has_found = False  # an estimate that fits, in this round of the search
         self._deadline = self._predictor.operators + _EFFORT
 
     def best(self, base: Plan) -> Decision:
         """The fastest plan that fits, or else the smallest."""
         while len(self._checked) < _MOST_CHECKS:
             progress.say("searching for a plan")
+            self._has_found = False
             find = partial(search_across_ranks, self) if self._analysis.ranks > 1 else self.search
             plan = find(base, self._declined)
-            if self._estimates and self.planner.estimator.sharpen(plan):
-                self._scores.clear()
-                continue
             costs = [self.score(done).cost for done, found in self._checked.items() if found and found.fits]
             if plan in self._checked or (costs and self.score(plan).cost > _WORTH_A_CHECK * min(costs)):
                 break
@@ -126,7 +130,12 @@ class Selection:
         traced = self._predictor.outcomes[plan] = self._predictor.read(found.trace)
         error, spare = traced.peak - guess.peak, room - traced.peak - self._margin(traced)
         logger.debug("Fits: %s, with %d to spare. Estimate: %+d. %s", found.fits, spare, -error, plan)
-        if self._estimates and abs(error) > _POOR_ESTIMATE * max(room, traced.peak):
+        estimator = self.planner.estimator
+        if self._estimates and abs(error) > room // 30 and estimator.sharpen(plan):
+            self._errors[frozenset(plan.strategies)] = traced.peak - estimator.estimate(plan).peak
+            return False
+        is_quick = self._predictor.operators < self._deadline and self._size < _LARGE_STEP
+        if self._estimates and abs(error) > _POOR_ESTIMATE * max(room, traced.peak) and is_quick:
             self._estimates = False
             return False
         self._errors[frozenset(plan.strategies)] = error
@@ -151,6 +160,8 @@ class Selection:
         return self._scores[plan, spare]
 
     def _score(self, plan: Plan, room: int) -> Score:
+        if self._has_found and self._size > _LARGE_STEP and not self.planner.estimator.is_recorded(plan):
+            return Score(fails=True)
         outcome, host = self._outcome(plan), self.limits.host
         if outcome.error:
             return Score(fails=True, ran_out=outcome.ran_out)
@@ -163,6 +174,8 @@ class Selection:
                 seconds += remapping_seconds(checked.trace, room)
         elif outcome.trace is None:
             need += self._errors.get(frozenset(plan.strategies), 0)
+            need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 20)
+        self._has_found |= self._estimates and need <= room
         for strategy in strategies_of(plan):
             seconds *= strategy.penalty * self._penalty(strategy.numerics(self._analysis))
         return Score(need, seconds, need <= room)
@@ -174,7 +187,7 @@ class Selection:
         planner, score = self.planner, partial(self.score, spare=spare)
         if not planner.hardware.is_gpu and score(base).fits:
             return base
-        names = [name for name, kind in STRATEGIES.items() if kind.role != "fixed"]
+        names = [name for name, kind in STRATEGIES.items() if kind.role not in ("fixed", "exclusive")]
         if not planner.options.train:
             names = [name for name in names if STRATEGIES[name].helps_evaluation]
         # The zero-cost strategies need little of the analysis, and are often enough.
@@ -186,7 +199,24 @@ class Selection:
             return plan
         # Under hooks a model that the user compiled runs eagerly, so its blocks are compiled instead.
         base = planner.compiled(base)
-        choices = self._choices(names, base, declined)
+        if self._size > _LARGE_STEP:  # recording it takes the longest, so it comes last
+            names.sort(key=lambda name: Resource.OPERATOR_ORDER in STRATEGIES[name].claims)
+        best = self._search_with(names, base, declined, score)
+        exclusive = [name for name, kind in STRATEGIES.items() if kind.role == "exclusive"]
+        if planner.options.train and score(best).fits:
+            for name, choice in self._choices(exclusive, base, declined).items():
+                start = base.using(name, choice.families[0][0])
+                # What only gains time, such as a lower precision, is in the plan that was found.
+                quick = only(best, lambda kind: kind.role in ("zero_cost", "boolean", "fixed"))
+                if score(quick.using(name, choice.families[0][0])).cost < score(best).cost:
+                    other = self._search_with(names, start, declined, score)
+                    best = other if score(other).fits and score(other).cost < score(best).cost else best
+        return best
+
+    def _search_with(
+        self, names: list[str], base: Plan, declined: dict[str, Declined], score: Callable[[Plan], Score]
+    ) -> Plan:
+        planner, choices = self.planner, self._choices(names, base, declined)
         plan = self._engine(choices, base, score).run()
         graded = [
             name

@@ -16,7 +16,7 @@ from leanstep.core.plans import Plan
 from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 from leanstep.planner.decision import Decision
-from leanstep.planner.fingerprint import Fingerprint, fingerprint_of
+from leanstep.planner.fingerprint import Fingerprint, Nudged, fingerprint_of
 from leanstep.planner.indices import CheckedIndices
 from leanstep.planner.planner import Planner
 from leanstep.planner.reference import run_by_blocks
@@ -34,6 +34,7 @@ _FULL_PRECISION = 2  # times the memory of a pass under autocast
 _TRIES_BY_BLOCKS = 4
 # Relative differences. Reordered sums give about 1e-6; the subtlest wrong split known gives 3e-4.
 _STRICT, _WITH_TRACE, _LOW_PRECISION = 1e-4, 1e-3, 5e-2
+_NOISE_LEEWAY, _MOST_NOISE = 1.5, 0.25
 
 
 def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | Failure:
@@ -185,6 +186,8 @@ class _Check:
             if not reference.is_informative:
                 return None
             difference, what = self._compare(reference, part, random=random, passes=2)
+            if not difference <= tolerance and half:
+                tolerance = max(tolerance, self._noise(reference, plain, random=not on_host, passes=2))
             if not difference <= tolerance:
                 return self._blame(reference, part, plain, tolerance, what, random=random)
             differences.append(difference)
@@ -202,6 +205,8 @@ class _Check:
                     )
                 if split.doubt and (half or on_host):
                     raise _ReferenceFailed("rounding here is too coarse for the probe")
+                if not difference <= tolerance and half:
+                    tolerance = max(tolerance, self._noise(reference, plain, random=False))
                 if not difference <= (_STRICT if split.doubt else tolerance):
                     text = f"Splitting the batch would change the result: on {self.words}, {what}."
                     return Failure(_SPLIT, text, code=Code.SPLIT_DIFFERS)
@@ -211,6 +216,12 @@ class _Check:
         where = ", run on the host" if on_host else ""
         detail = f"Gradients and buffers were compared with the plain step's on {self.words}{where}."
         return Verification("verified", detail, max(differences, default=0.0), lowered)
+
+    def _noise(self, reference: Fingerprint, plain: Plan, *, random: bool, passes: int = 1) -> float:
+        """What rounding alone explains. In a deep 16-bit model, another last bit changes all that follow."""
+        with Nudged():
+            noise = reference.difference(self._reference(plain, random=random, passes=passes))[0]
+        return min(_NOISE_LEEWAY * noise, _MOST_NOISE)
 
     def _precision_difference(self, reference: Fingerprint) -> float | None:
         try:

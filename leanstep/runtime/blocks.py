@@ -105,16 +105,22 @@ def wrapped_forwards(wrappers: Mapping[Block, Sequence[Wrapper]]) -> Patches:
 
 
 @contextmanager
-def patched(patches: Patches) -> Iterator[None]:
-    """Between steps the model is the user's own, so that it pickles and copies as before."""
-    before = [(vars(module), vars(module).get("forward", _ABSENT)) for module in patches]
-    for module, forward in patches.items():
-        vars(module)["forward"] = forward
+def patched(patches: Patches) -> Iterator[Patches]:
+    """Between steps the model is the user's own, so that it pickles and copies as before.
+
+    Yields the patches that undo these.
+    """
+    before = {module: vars(module).get("forward", _ABSENT) for module in patches}
+    _set_forwards(patches)
     try:
-        yield
+        yield before
     finally:
-        for attributes, original in before:
-            if original is _ABSENT:
-                attributes.pop("forward", None)
-            else:
-                attributes["forward"] = original
+        _set_forwards(before)
+
+
+def _set_forwards(patches: Patches) -> None:
+    for module, forward in patches.items():
+        if forward is _ABSENT:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = forward

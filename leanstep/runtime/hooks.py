@@ -17,6 +17,7 @@ from leanstep.core.faults import PlanViolation
 from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Patches, Wrapper, patched, wrapped_forwards
 from leanstep.runtime.eager import Eager
+from leanstep.runtime.host_gradients import HostGradients
 from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement, move_model, move_state, offload
 from leanstep.runtime.quantized import rejoin, saves_made_visible
@@ -40,6 +41,7 @@ class Layer(IntEnum):
     RECOMPUTATION = auto()
     SAVED_TENSORS = auto()
     TILES = auto()  # goes both inside and around the other wrappers
+    PASSES = auto()  # takes whole passes as the others have made them
 
 
 @dataclass
@@ -89,13 +91,17 @@ class Hooks:
         self.before_own_update: list[Callable[[], None]] = []  # of a loop, which may still hold stand-ins
         self.wrappers: dict[Block, list[Wrapper]] = {}
         self.has_modes = False  # something sees every operator
+        self.autocast: Scope = nullcontext  # the one of `around_forward` that the user's code can tell
+        self.keeps_graphs = False  # in the backend's pool, from one step to the next
         self.eager = Eager()
         self.placement = Placement()
         self.update = UpdateSettings(default_slice_bytes(self.parameters))
         self.make_updater = Updater
+        self.host_gradients = HostGradients(backend)
         self.scaler: LossScaler | None = None
         self.reducer: Reducer = NoReducer()
         self.progress = Progress()
+        self._unwrapped: Patches = {}
         self._own_forwards: dict[nn.Module, Any] = {}
         self._assumptions: list[tuple[str, str, Callable[[], Any], Any]] = []
 
@@ -145,10 +151,14 @@ class Hooks:
         """Inside, the model's blocks run through their wrappers."""
         with (
             self.eager.forced() if self.wrappers or self.has_modes else nullcontext(),
-            patched(self._forwards),
+            patched(self._forwards) as self._unwrapped,
             saves_made_visible(),
         ):
             yield
+
+    def detached(self) -> AbstractContextManager[Any]:
+        """Inside `attached`: the blocks are the user's own again for a while."""
+        return patched(self._unwrapped)
 
     def check_assumptions(self) -> None:
         for strategy, what, observe, planned in () if tracer.simulated() else self._assumptions:
@@ -186,8 +196,10 @@ class Hooks:
         if self.placement.weights_on_host:
             self.backend.join()  # gradients on the host must have arrived
         _torch.scale_all(self.gradients(), factor)
+        self.host_gradients.scale(factor)
 
     def clear_gradients(self) -> None:
+        self.host_gradients.waiting.clear()
         if not self.update.set_to_none:
             _torch.scale_all(self.gradients(), 0)
             return

@@ -13,7 +13,7 @@ from torch import Tensor
 from leanstep import _torch
 from leanstep.core.frames import Line, caller_line
 from leanstep.runtime.code_path import CodePath
-from leanstep.runtime.modes import CallMode
+from leanstep.runtime.modes import CallMode, Watcher
 
 Site = tuple[Any, int, int]  # the calling code, its line, and which visit this is
 
@@ -163,8 +163,11 @@ def unwatched(forward: Callable[..., Any], *, always: bool = False) -> Callable[
     """
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _torch.function_mode_lifted(
-            lambda mode: isinstance(mode, NormaliserCapture) and (always or mode.path is None)
+        with (
+            _torch.function_mode_lifted(
+                lambda mode: isinstance(mode, NormaliserCapture) and (always or mode.path is None)
+            ),
+            _torch.function_mode_lifted(lambda mode: always and isinstance(mode, Watcher)),
         ):
             return forward(*args, **kwargs)
 

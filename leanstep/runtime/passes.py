@@ -1,7 +1,7 @@
 """The user's loss as a closure: its forward and backward passes, under a plan's hooks."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from leanstep.runtime.workload import LossFn
 class Passes:
     def __init__(self, hooks: Hooks, loss_fn: LossFn) -> None:
         self.hooks, self._loss_fn = hooks, loss_fn
+        self._watcher: AbstractContextManager[Any] | None = None
 
     def reach(self) -> Reach:
         """Find the state that a pass can get at."""
@@ -32,15 +33,32 @@ class Passes:
         with self.hooks.reducer.around_pass(), entered(self.hooks.around_pass):
             yield
 
-    def forward(self, batch: Any, watcher: AbstractContextManager[Any] | None = None) -> tuple[Tensor, Any]:
-        """Return the loss and the detached outputs. `watcher` is entered inside every other scope."""
-        return self.hooks.reducer.forward(partial(self._forward, batch, watcher or nullcontext()))
+    @contextmanager
+    def watched(self, watcher: AbstractContextManager[Any] | None) -> Iterator[None]:
+        """Inside, each forward pass enters this before its own watchers."""
+        self._watcher = watcher
+        try:
+            yield
+        finally:
+            self._watcher = None
 
-    def _forward(self, batch: Any, watcher: AbstractContextManager[Any]) -> tuple[Tensor, Any]:
+    def forward(self, batch: Any, *watchers: AbstractContextManager[Any] | None) -> tuple[Tensor, Any]:
+        """Return the loss and the detached outputs. `watchers` are entered inside every other scope."""
+        return self.hooks.reducer.forward(partial(self._forward, batch, (self._watcher, *watchers)))
+
+    def plain_forward(self, batch: Any) -> Any:
+        """The user's loss under no strategy but its precision. The hooks must be detached."""
+        with self.hooks.autocast():
+            return call_user(self._loss_fn, self.hooks.model, batch)
+
+    def _forward(self, batch: Any, watchers: Iterable[Any]) -> tuple[Tensor, Any]:
         tracer.note("phase", "forward")
         for begin in self.hooks.before_forward:
             begin(batch)
-        with entered(self.hooks.around_forward), watcher:
+        with entered(self.hooks.around_forward), ExitStack() as stack:
+            for watcher in watchers:
+                if watcher is not None:
+                    stack.enter_context(watcher)
             return call_user(self._result, batch)
 
     def _result(self, batch: Any) -> tuple[Tensor, Any]:

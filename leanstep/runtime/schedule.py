@@ -37,12 +37,13 @@ class MicroBatches:
     def __init__(
         self, split: Split, count: Callable[[Any], int] = lambda batch: 1, guard: SplitGuard | None = None
     ) -> None:
-        self.split, self._count, self.guard = split, count, guard
+        self.split, self.count, self.guard = split, count, guard
+        self.last_count = 0.0  # what the latest step's loss divided by
         self._loss_tail: tuple[str, ...] | None = None
         self._reference = 0.0  # what the ranks' mixed gradients so far have been divided by
 
     def run(self, passes: Passes, batch: Any, *, train: bool) -> tuple[Tensor, Any]:
-        split, count, reducer = self.split, self._count(batch), passes.hooks.reducer
+        split, count, reducer = self.split, self.count(batch), passes.hooks.reducer
         guard = None if tracer.simulated() else self.guard
         if count == 1 and reducer.count == 1:
             if guard is not None:
@@ -76,6 +77,7 @@ class MicroBatches:
                     passes.backward(loss, self._weigh(passes, weights, total) * share, last=last)
             del micro_batch, loss, outputs
         tracer.note("repeat", 1)
+        self.last_count = weights.count.denominator(total or 0.0) if weights.count else 0.0
         return _scaled(weights.loss(total or 0.0), share), weights.outputs()
 
     def _weigh(self, passes: Passes, weights: LossWeights, total: float | None) -> float:

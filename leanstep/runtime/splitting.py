@@ -115,6 +115,7 @@ class LossWeights:
         self.split = split
         self._total_rows = total_rows
         self._lead = next((d for d in split.divisors if isinstance(d, Count)), split.divisors[0])
+        self.count = self._lead if isinstance(self._lead, Count) else None  # that the loss divides by
         self._sites = split.sites()
         self._counted: list[dict[Any, float]] = []
         self._losses: list[Tensor] = []
@@ -143,11 +144,20 @@ class LossWeights:
             tracer.note("sync" if self._sites else "host", 0)
         else:
             counted = {site: float(counts.get(site, 0)) for site in self._sites}
+        self.add_counted(loss, outputs, rows, counted, repeats)
+        if not tracer.simulated() and not self.split.inexact:
+            self._check(loss, watcher)
+
+    def add_counted(
+        self, loss: Tensor, outputs: Any, rows: int, counted: dict[Any, float], repeats: int = 1
+    ) -> None:
         self._counted += [{**counted, "rows": rows}] * repeats
         self._losses += [loss.detach()] * repeats
         self._outputs += [outputs, *(trees.map_tensors(Tensor.clone, outputs) for _ in range(repeats - 1))]
-        if not tracer.simulated() and not self.split.inexact:
-            self._check(loss, watcher)
+
+    def share_of(self, rows: int) -> float:
+        """A micro-batch's weight, where the loss has no `count`."""
+        return 1.0 if self._lead == "nothing" else rows / self._total_rows
 
     def _check(self, loss: Tensor, watcher: NormaliserCapture | None) -> None:
         if (path := unjoinable(self._outputs[0], self._outputs[-1], self.split.outputs)) is not None:

@@ -87,7 +87,9 @@ class Step:
             add_back(carried)
             if workload.on_gradients is not None:
                 workload.on_gradients(workload.model)
-            if workload.max_grad_norm is not None:
+            if hooks.host_gradients.waiting:
+                norm = hooks.host_gradients.update(hooks.parameters, workload.max_grad_norm, updater)
+            elif workload.max_grad_norm is not None:
                 norm = reducer.clip(hooks.parameters, workload.max_grad_norm)
             with reducer.around_update():
                 updater.finish()

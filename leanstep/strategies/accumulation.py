@@ -17,7 +17,7 @@ from leanstep.runtime.blocks import Block
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.normalisers import Count, unwatched
 from leanstep.runtime.reach import Reach
-from leanstep.runtime.schedule import MicroBatches
+from leanstep.runtime.schedule import MicroBatches, Schedule
 from leanstep.runtime.split_guard import SplitGuard, as_one_call
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected, sentence
@@ -87,7 +87,7 @@ class GradientAccumulation(Strategy):
         for block in fixed:
             hooks.wrap(block, as_one_call)
 
-    def schedule(self, analysis: Analysis) -> MicroBatches:
+    def schedule(self, inner: Schedule, analysis: Analysis) -> MicroBatches:
         split = usable_split(analysis)
         guard = None if split.inexact else SplitGuard(split, compiles=analysis.compiles)
         return MicroBatches(split, partial(self._count, split), guard)

@@ -22,8 +22,9 @@ from leanstep.tracing.estimate import Estimate
 #   boolean    on or off, and kept wherever it makes the step faster
 #   graded     raised as far as needed
 #   outer      changes what all the others cost, so they are tuned anew for each of its settings
+#   exclusive  rules out several others, so the search is run with it and without it
 #   fixed      set by the user or the allocator model, never searched
-Role = Literal["zero_cost", "boolean", "graded", "outer", "fixed"]
+Role = Literal["zero_cost", "boolean", "graded", "outer", "exclusive", "fixed"]
 # What a strategy can make smaller.
 Saving = Literal["activations", "logits", "pairs", "optimizer_state", "update", "weights", "fragmentation"]
 
@@ -118,9 +119,9 @@ class Strategy:
         """How much of the batch one pass takes."""
         return 1.0
 
-    def schedule(self, analysis: Analysis) -> Schedule | None:
-        """How the batch is run, for a strategy that claims it."""
-        return None
+    def schedule(self, inner: Schedule, analysis: Analysis) -> Schedule:
+        """How the batch is run, given how the strategies before it would run it."""
+        return inner
 
     def for_sample(self, sample: Any, analysis: Analysis) -> Self:
         """The setting to verify on a small sample, where it must have as much to do as on the batch."""

@@ -13,7 +13,7 @@ from leanstep.distributed.replicas import Replicas
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_traits import obstacle
-from leanstep.runtime.schedule import MicroBatches
+from leanstep.runtime.schedule import MicroBatches, Schedule, WholeBatch
 from leanstep.runtime.step import Step
 from leanstep.runtime.weak import weakly
 from leanstep.runtime.workload import Workload
@@ -51,9 +51,11 @@ def _apply(strategy: Strategy, hooks: Hooks, analysis: Analysis) -> None:
 
 def build_step(workload: Workload, plan: Plan, analysis: Analysis, backend: Backend) -> Step:
     hooks = build_hooks(workload, plan, analysis, backend)
-    schedule = next(filter(None, (strategy.schedule(analysis) for strategy in strategies_of(plan))), None)
+    schedule: Schedule = WholeBatch()
+    for strategy in sorted(strategies_of(plan), key=lambda strategy: strategy.layer):
+        schedule = strategy.schedule(schedule, analysis)
     if (
-        schedule is None
+        isinstance(schedule, WholeBatch)
         and analysis.ranks > 1
         and not analysis.rank_coupling
         and (split := rank_weights(analysis))

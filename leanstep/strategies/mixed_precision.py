@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Self
 
 import torch
@@ -58,7 +59,8 @@ class MixedPrecision(Strategy):
         return ""
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        hooks.around_forward.append(lambda: torch.autocast(hooks.backend.device.type, DTYPES[self.dtype]))
+        hooks.autocast = partial(torch.autocast, hooks.backend.device.type, DTYPES[self.dtype])
+        hooks.around_forward.append(hooks.autocast)
         if self.dtype == "fp16":
             hooks.scaler = LossScaler()
 

@@ -11,8 +11,11 @@ from leanstep.strategies.activation_offload import ActivationOffload
 from leanstep.strategies.base import Strategy
 from leanstep.strategies.compiling import Compile
 from leanstep.strategies.ddp import DDP
+from leanstep.strategies.direct_casts import DirectCasts
 from leanstep.strategies.expandable_segments import ExpandableSegments
 from leanstep.strategies.fsdp import FSDP
+from leanstep.strategies.gradient_offload import GradientOffload
+from leanstep.strategies.graphs.strategy import CudaGraphs
 from leanstep.strategies.lean_update import LeanUpdate
 from leanstep.strategies.mixed_precision import MixedPrecision
 from leanstep.strategies.optimizer_offload import OptimizerOffload
@@ -33,17 +36,20 @@ STRATEGIES: dict[str, type[Strategy]] = {
         LeanUpdate,
         FSDP,
         MixedPrecision,
+        DirectCasts,
         SlicedLoss,
         SparseProducts,
         ShardedOptimizer,
         GradientAccumulation,
         ActivationCheckpointing,
         UpdateInBackward,
+        GradientOffload,
         OptimizerOffload,
         ActivationOffload,
         Tiling,
         WeightStreaming,
         Compile,
+        CudaGraphs,
         DDP,
         ExpandableSegments,
     )

@@ -27,6 +27,7 @@ from leanstep.strategies.base import (
     require_host,
     require_parts,
 )
+from leanstep.strategies.gradient_offload import keep_on_host, why_gradients_stay
 from leanstep.strategies.recomputation.blocks import Recomputation
 from leanstep.tracing.estimate import Estimate
 from leanstep.units import format_size
@@ -101,6 +102,9 @@ class WeightStreaming(Strategy):
         if any(p.requires_grad for p in hooks.placement.weights_on_host):
             require_parts(analysis)
             hooks.update.in_parts = True
+            clips = analysis.workload.max_grad_norm is not None
+            if clips and hooks.scaler is None and not why_gradients_stay(analysis):
+                keep_on_host(hooks, self.name, streamed)
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
         recorded, link = estimate.recorded, analysis.hardware.link_bandwidth
@@ -276,6 +280,9 @@ class _Streamer:
         self._open_uses[parameter] -= 1
         if gradient.stride() != parameter.stride():
             gradient = backend.empty_like(parameter).copy_(gradient)
+        if parameter in self.hooks.host_gradients.parameters:
+            self.hooks.host_gradients.add(parameter, tracer.label(gradient, "gradients"), updater)
+            return
         if parameter.grad is not None:
             backend.wait(self._saved.get(parameter))
             gradient = backend.empty_like(parameter).copy_(parameter.grad, non_blocking=True).add_(gradient)

@@ -61,7 +61,7 @@ def replay(trace: Trace, cap: int | None = None, *, expandable: bool = False) ->
         elif type(event) is Allocation and event.bytes and not event.on_host:
             if event.optional and (event.op, event.bytes) in refused:
                 continue
-            block = allocator.allocate(event.bytes)
+            block = allocator.allocate(event.bytes, for_graph=event.pooled)
             if block is not None:
                 blocks[event], sizes[event] = block, block.size
             elif event.optional:

@@ -6,14 +6,15 @@ Estimates steer the search and fill rows that only explain. A plan is traced bef
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from leanstep.backends.backend import size_of
 from leanstep.runtime.blocks import CALL_SECONDS, Block
 from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement
-from leanstep.runtime.update import UpdateSettings, default_slice_bytes
+from leanstep.runtime.update import BACKLOG_SLICES, UpdateSettings
 from leanstep.tracing.lifetimes import Array, Lifetimes, Span
-from leanstep.tracing.update_costs import update_costs
+from leanstep.tracing.timing import KERNEL_SECONDS
+from leanstep.tracing.update_costs import among, update_costs
 
 
 class Figures(NamedTuple):
@@ -38,15 +39,19 @@ class Estimate:
         self._born, self._freed = recorded.born.copy(), recorded.freed.copy()
         self._leaves, self._returns = np.zeros_like(self._born), np.zeros_like(self._born)
         self._held: list[tuple[float, int, int]] = []
+        self._dropped = recorded.dropped
         self._transfers: list[tuple[int, int, float, bool]] = []
         self._host, self._work = recorded.host.copy(), recorded.work.copy()
-        self._work[: recorded.update] *= scale
+        passes = slice(recorded.update)
+        self._work[passes] = recorded.fixed[passes] + (self._work[passes] - recorded.fixed[passes]) * scale
         self._last_pass = np.zeros((2, recorded.end))  # host and device seconds that only the last one takes
         self._syncs = recorded.syncs.copy()
         self.passes, self.host_bytes = 1, 0.0
+        self._beside_replays: float | None = None
         self.recomputed: set[Block] = set()
-        self.update = UpdateSettings(default_slice_bytes(recorded.parameters))
+        self.update = UpdateSettings(recorded.slice_bytes)
         self.placement = Placement()
+        self.gradients_on_host: set[Tensor] = set()
 
     # Memory.
 
@@ -56,7 +61,7 @@ class Estimate:
 
     def keep(self, tensor: int, size: float, end: int) -> None:
         """Let one tensor stand for all that is saved where it is made."""
-        self.sizes[tensor], self._freed[tensor] = size, end
+        self.sizes[tensor], self._freed[tensor], self._dropped = size, end, {}
 
     def waiting(self, span: Span) -> Array:
         """The tensors that the call makes or takes, and that stay on the device until its backward pass."""
@@ -69,29 +74,31 @@ class Estimate:
         if start < end:
             self._leaves[tensors], self._returns[tensors] = start, end
 
-    def recompute(self, block: Block, *, keeps_products: bool = False, host_factor: float = 1.0) -> None:
-        recorded = self.recorded
+    def recompute(self, block: Block, *, keeps: str = "", host_factor: float = 1.0) -> None:
+        """`keeps` is "products" or "attention", whose results are then not made again."""
         self.recomputed.add(block)
-        for span in recorded.spans(block):
-            if span.backward_start >= span.backward_end:
-                continue
-            dropped = self.waiting(span)
-            dropped = dropped[
-                (self._born[dropped] > span.start) & (self._freed[dropped] <= span.backward_end)
-            ]
-            dropped = np.setdiff1d(dropped, span.outputs, assume_unique=True)
-            forward = slice(span.start, int(self._born[dropped].max(initial=span.start)) + 2)
-            work = self._work[forward]
-            if keeps_products:
-                products = recorded.products_of(span)
-                dropped = np.setdiff1d(dropped, products)
-                self._freed[products] = np.maximum(self._freed[products], span.backward_start + 1)
-                work = work * ~recorded.is_product[forward]
+        if (block, keeps) not in self._dropped:
+            spans = (span for span in self.recorded.spans(block) if span.backward_start < span.backward_end)
+            self._dropped[block, keeps] = [self._second_run(span, keeps) for span in spans]
+        for span, dropped, kept, forward, is_redone in self._dropped[block, keeps]:
+            if keeps:
+                self._freed[kept] = np.maximum(self._freed[kept], span.backward_start + 1)
             self.remove(dropped, span.end, span.backward_start)
             self._freed[span.inputs] = np.maximum(self._freed[span.inputs], span.backward_end)
-            host = self._host[span.start : span.end].sum()
+            host, work = self._host[span.start : span.end].sum(), self._work[forward] @ is_redone
             self.spend(span.start, host=CALL_SECONDS + host * (host_factor - 1))
-            self.spend(span.backward_start, host=host * host_factor, work=work.sum(), overlapped=True)
+            self.spend(span.backward_start, host=host * host_factor, work=work, overlapped=True)
+
+    def _second_run(self, span: Span, keeps: str) -> tuple[Span, Array, Array, slice, Array]:
+        recorded, dropped = self.recorded, self.waiting(span)
+        dropped = dropped[(self._born[dropped] > span.start) & (self._freed[dropped] <= span.backward_end)]
+        dropped = np.setdiff1d(dropped, span.outputs, assume_unique=True)
+        forward = slice(span.start, int(self._born[dropped].max(initial=span.start)) + 2)
+        if recorded.is_compiled:  # it saves everything at its end, so it cannot stop early
+            forward = slice(span.start, span.end)
+        is_kept = (recorded.is_attention if keeps == "attention" else recorded.is_product) & bool(keeps)
+        kept = recorded.results_in(span, is_kept)
+        return span, np.setdiff1d(dropped, kept), kept, forward, 1.0 - is_kept[forward]
 
     # Time.
 
@@ -111,6 +118,10 @@ class Estimate:
     def sync(self, position: int) -> None:
         self._syncs[position] = True
 
+    def replay(self, host: float) -> None:
+        """The passes are CUDA graphs, and the host has this much to do meanwhile."""
+        self._beside_replays = host
+
     def duration(self, start: int, end: int) -> float:
         return float(max(self._host[start:end].sum(), self._work[start:end].sum()))
 
@@ -122,6 +133,7 @@ class Estimate:
 
     def figures(self) -> Figures:
         self._add_accumulation()
+        self._add_host_gradients()
         self._add_transfers()
         if self.update.in_parts:
             self._add_update()
@@ -132,12 +144,33 @@ class Estimate:
 
         def peak(own: Array) -> int:
             sizes = np.concatenate([own, -own[away], held[:, 0]])
-            return int(
-                (np.bincount(starts, sizes, end + 1) - np.bincount(ends, sizes, end + 1)).cumsum().max()
-            )
+            levels = (np.bincount(starts, sizes, end + 1) - np.bincount(ends, sizes, end + 1)).cumsum()
+            if self._beside_replays is None:
+                return int(levels.max())
+            update = self.recorded.update  # which cannot use the graphs' pool
+            return int(levels[: update + 1].max() + levels[update:].max() - levels[update])
 
         needed = peak(self.sizes * ~self.recorded.is_optional)
         return Figures(needed, peak(self.sizes), self._seconds(), int(self.host_bytes))
+
+    def _add_host_gradients(self) -> None:
+        if not self.gradients_on_host:
+            return
+        recorded, link = self.recorded, self.hardware.link_bandwidth
+        moved = among(recorded, self.gradients_on_host - self.placement.weights_on_host)
+        sizes = recorded.weight_sizes[moved]
+        self._free_when_complete(moved)
+        for size, done in zip(sizes.tolist(), recorded.completed[moved].tolist(), strict=True):
+            self.transfer(size, done, recorded.update, down=True)
+            self.spend(done, host=CALL_SECONDS, work=size / link * (1 - 1 / self.passes))
+        self.host_bytes += sizes.sum()
+        self._last_pass[1, recorded.update] += sizes.sum() / link
+        self.hold(min(sizes.sum(), BACKLOG_SLICES * self.update.slice_bytes), recorded.first_gradient)
+        self.hold(sizes.max(initial=0), recorded.update)
+
+    def _free_when_complete(self, chosen: Array) -> None:
+        tensors = self.recorded.gradient_tensors[chosen]
+        self._freed[tensors] = np.maximum(self._born[tensors], self.recorded.completed[chosen]) + 1
 
     def _add_transfers(self) -> None:
         """Each direction of the link takes its copies in turn."""
@@ -152,57 +185,56 @@ class Estimate:
                 self.spend(int(position), work=done[index] - now)
 
     def _add_accumulation(self) -> None:
-        recorded, spo = self.recorded, self.hardware.seconds_per_operator
-        resident = [i for p, i in recorded.gradients.items() if p not in self.placement.weights_on_host]
-        if not self.update.set_to_none or self.passes > 1:  # each new gradient is added to an old one
-            for index in resident:
-                born, size = int(self._born[index]), self.sizes[index]
-                if born > recorded.backward:
-                    self.hold(size, born, born + 2)
-                self.spend(born, host=spo, work=3 * size / self.hardware.memory_bandwidth)
-            self._born[resident] = 0
+        """Each new gradient is added to an old one."""
+        if self.update.set_to_none and self.passes == 1 and self._beside_replays is None:
+            return
+        recorded, hardware = self.recorded, self.hardware
+        away = among(recorded, self.placement.weights_on_host | self.gradients_on_host)
+        tensors = recorded.gradient_tensors[~away]
+        born, sizes = np.minimum(self._born[tensors], recorded.end - 2), self.sizes[tensors]
+        late = born > recorded.backward
+        self._held += zip(sizes[late].tolist(), born[late].tolist(), (born[late] + 2).tolist(), strict=True)
+        np.add.at(self._host, born, hardware.seconds_per_operator)
+        np.add.at(self._work, born, 3 * sizes / hardware.memory_bandwidth + KERNEL_SECONDS * hardware.is_cuda)
+        self._born[tensors] = 0
 
     def _add_update(self) -> None:
-        recorded, update, placement = self.recorded, self.update, self.placement
-        temporaries = (recorded.born > recorded.update) & (recorded.freed < recorded.end)
-        self.sizes[temporaries] = 0
-        plain = self._work[recorded.update :].sum() / max(1, sum(map(size_of, recorded.gradients)))
+        recorded, update, placement, hardware = self.recorded, self.update, self.placement, self.hardware
+        self.sizes[(recorded.born > recorded.update) & (recorded.freed < recorded.end)] = 0
+        sizes, costs = recorded.weight_sizes, update_costs(recorded, update, placement, self._traits)
+        plain = self._work[recorded.update :].sum() * sizes / max(1, sizes.sum())
         self._host[recorded.update :] = self._work[recorded.update :] = 0
         self._syncs[recorded.update :] = False
-        costs = update_costs(list(recorded.gradients), update, placement, self._traits)
-        early = link = late_link = 0.0
-        for parameter, cost in costs.parameters.items():
-            index, is_early = recorded.gradients[parameter], parameter in update.early
-            position = min(recorded.completed[parameter], recorded.update) if is_early else recorded.update
-            work = (
-                cost.traffic / self.hardware.memory_bandwidth if update.fused else plain * size_of(parameter)
+        is_early, is_streamed = among(recorded, update.early), among(recorded, placement.weights_on_host)
+        positions = np.where(is_early, recorded.completed, recorded.update)
+        np.add.at(self._last_pass[0], positions, costs.host_seconds)
+        np.add.at(
+            self._last_pass[1],
+            positions,
+            costs.traffic / hardware.memory_bandwidth if update.fused else plain,
+        )
+        self.hold(-costs.state_on_host)
+        self.host_bytes += costs.state_on_host + sizes[is_streamed & (~is_early | (self.passes > 1))].sum()
+        self._free_when_complete(is_early | is_streamed)
+        if costs.link_bytes.any():
+            seconds, is_hidden = (
+                costs.link_bytes / hardware.link_bandwidth,
+                positions < recorded.last_gradient,
             )
-            self._last_pass[:, position] += (
-                cost.calls + cost.operators * self.hardware.seconds_per_operator,
-                work,
+            hidden = min(
+                seconds[is_hidden].sum(), self._work[recorded.first_gradient : recorded.update].sum()
             )
-            self.hold(-cost.state_on_host)
-            self.host_bytes += cost.state_on_host
-            if parameter in placement.weights_on_host and (self.passes > 1 or not is_early):
-                self.host_bytes += size_of(parameter)  # its gradient waits there
-            if is_early or parameter in placement.weights_on_host:
-                self._freed[index] = (
-                    max(self._born[index], min(recorded.completed[parameter], recorded.update)) + 1
-                )
-            if cost.link_bytes:
-                seconds = cost.link_bytes / self.hardware.link_bandwidth
-                is_hidden = is_early and position < recorded.last_gradient
-                link, late_link = link + seconds * is_hidden, late_link + seconds * (not is_hidden)
-            early += is_early
-        hidden = self._work[recorded.first_gradient : recorded.update].sum()
-        self._last_pass[1, recorded.update] += late_link + max(0.0, link - hidden)
-        self.hold(costs.buffers, recorded.first_gradient if early else recorded.update)
-        if early or placement.weights_on_host:
+            self._last_pass[1, recorded.update] += seconds.sum() - hidden
+        self.hold(costs.buffers, recorded.first_gradient if is_early.any() else recorded.update)
+        if is_early.any() or placement.weights_on_host:
             self.hold(costs.backlog, recorded.first_gradient)
 
     def _seconds(self) -> float:
         update = self.recorded.update
         last = [self._host + self._last_pass[0], self._work + self._last_pass[1], self._syncs]
+        if self._beside_replays is not None:
+            passes = max(self.passes * float(self._work[:update].sum()), self._beside_replays)
+            return passes + self._played(*(times[update:] for times in last))
         one = self._played(*last)
         if self.passes == 1:
             return one

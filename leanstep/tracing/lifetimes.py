@@ -15,14 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from leanstep import _torch
+from leanstep.backends.backend import size_of
 from leanstep.core import tracer
 from leanstep.core.hardware import Hardware
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Allocation, Note, Operator, Release, Trace
 from leanstep.core.trees import tensors_in
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks
 from leanstep.tracing.cuda.caching_allocator import GRAIN
-from leanstep.tracing.timing import event_seconds, last_step
+from leanstep.tracing.timing import KERNEL_SECONDS, event_seconds, last_step
 
 Array = np.ndarray[Any, Any]
 _PER_ROW = ("activations", "temporaries", "workspaces")
@@ -69,21 +71,31 @@ class Lifetimes:
 
     def __init__(self, trace: Trace, hooks: Hooks, hardware: Hardware) -> None:
         self.hardware, self.trace, self.parameters = hardware, trace, hooks.parameters
+        self.is_compiled = Resource.OPERATORS in hooks.claims
+        self.slice_bytes = hooks.update.slice_bytes
         self.weights_kept = hooks.placement.weights_kept
         first = last_step(trace.events)
         events = trace.events[first:]
         self.end = self.backward = self.update = len(events)
         self.host, self.work, self.syncs = map(np.array, event_seconds(events, hardware))
         self.is_product = np.array([type(event) is Operator and event.flops > 0 for event in events])
+        self.is_attention = np.array([type(e) is Operator and "scaled_dot_product" in e.name for e in events])
         self._index = self._read_allocations(trace, first)
         self._spans: dict[Block, list[Span]] = {}
         self._calls: dict[nn.Module, list[Span]] = defaultdict(list)
         self.gradients: dict[Tensor, int] = {}  # the index of each parameter's
         self._read_notes(events)
-        self.completed = self._completions(hooks.model)
+        # By the place of each parameter among those with a gradient.
+        self.places = {id(parameter): place for place, parameter in enumerate(self.gradients)}
+        self.gradient_tensors = np.array(list(self.gradients.values()), dtype=np.int64)
+        self.weight_sizes = np.array(list(map(size_of, self.gradients)), dtype=np.float64)
+        completions = np.array(list(self._completions(hooks.model).values()), dtype=np.int64)
+        self.completed = np.minimum(completions, self.update)
+        self.dropped: dict[Any, Any] = {}  # what estimates have worked out for each recomputed block
         self.per_row = self._per_row()
-        self.first_gradient = min(self.completed.values(), default=self.update)
-        self.last_gradient = max(self.completed.values(), default=self.update)
+        self.fixed = self._fixed_work(events)
+        self.first_gradient = int(self.completed.min(initial=self.update))
+        self.last_gradient = int(self.completed.max()) if self.gradients else self.update
         self._by_birth = np.argsort(self.born, kind="stable")
         self._births = self.born[self._by_birth]
         self._operators = np.array([i for i, event in enumerate(events) if type(event) is Operator])
@@ -156,20 +168,31 @@ class Lifetimes:
             [
                 allocation.category in _PER_ROW
                 and 0 < born < self.update
-                and not (born > self.backward and allocation.shape in shapes)
+                and not (allocation.shape in shapes and (born > self.backward or allocation.op == "_to_copy"))
                 for allocation, born in zip(self.allocations, self.born, strict=True)
             ],
             dtype=bool,
         )
 
+    def _fixed_work(self, events: list[Any]) -> Array:
+        """The seconds that fewer rows do not save: launches, and work on weights alone, such as a cast."""
+        kernels = np.array([type(event) is Operator and event.kernels for event in events])
+        fixed = np.minimum(self.work, kernels * KERNEL_SECONDS * self.hardware.is_cuda)
+        for born in self.born[
+            ~self.per_row & ~self.is_optional & (self.born > 0) & (self.born < self.update)
+        ]:
+            if born + 1 < self.end and kernels[born + 1] and not self.is_product[born + 1]:
+                fixed[born + 1] = self.work[born + 1]
+        return fixed
+
     def made_in(self, span: Span) -> Array:
         return self._by_birth[slice(*np.searchsorted(self._births, [span.start, span.end]))]
 
-    def products_of(self, span: Span) -> Array:
-        """The results of the call's matrix products, convolutions and attention."""
+    def results_in(self, span: Span, is_wanted: Array) -> Array:
+        """The results of some of the call's operators."""
         made = self.made_in(span)
         makers = self._operators[np.searchsorted(self._operators, self.born[made])]
-        return made[self.is_product[makers] & (self.freed[made] > makers)]
+        return made[is_wanted[makers] & (self.freed[made] > makers)]
 
     def spans(self, block: Block) -> list[Span]:
         if block.span is None:

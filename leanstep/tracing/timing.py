@@ -15,7 +15,7 @@ from leanstep.tracing.footprint import pageable_share
 from leanstep.tracing.target import target_for
 
 _VIEW_SHARE = 0.3  # of the host's time for an operator that launches a kernel
-_KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
+KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
 _FUSED_TRAFFIC, _FUSED_HOST = 0.35, 0.5  # what is left of each when blocks are compiled
 _REMAP_BYTES_PER_SECOND = 50e9  # giving memory back to the driver and taking it again
 _PAGEABLE_BANDWIDTH = 10e9
@@ -85,7 +85,7 @@ def event_seconds(events: list[Event], hardware: Hardware) -> tuple[list[float],
             host, work = clocks.seconds_of(event)
             if size := event.upload_bytes or event.download_bytes:
                 work = size / hardware.link_bandwidth
-            work += _KERNEL_SECONDS * event.kernels * hardware.is_cuda
+            work += KERNEL_SECONDS * event.kernels * hardware.is_cuda
             hosts[position], works[position], syncs[position] = (
                 host * loops[-1],
                 work * loops[-1],
@@ -125,7 +125,7 @@ class _Clocks:
         self._stream: str | None = None
         self._repeat = (1, 0.0)
         self._loops: list[tuple[int, dict[Any, float]]] = []
-        self._fused = False
+        self._fused = self._replayed = False
         self._host_factor = 1.0
 
     def now(self) -> float:
@@ -142,7 +142,7 @@ class _Clocks:
     def run(self, operator: Operator) -> None:
         hardware, free, stream = self._hardware, self._free, self._stream
         host, work = self.seconds_of(operator)
-        free[_HOST] += host
+        free[_HOST] += host * (not self._replayed)
         start = max(free[_HOST], free[stream])
         if not hardware.is_gpu:
             free[_HOST] += work
@@ -153,15 +153,19 @@ class _Clocks:
             free[link] = free[stream] = max(start, free[link]) + seconds
             free[_HOST] += staged  # the host itself copies what is not pinned
         elif operator.kernels:
-            free[stream] = start + work + _KERNEL_SECONDS * operator.kernels
+            free[stream] = start + work + KERNEL_SECONDS * operator.kernels
             if stream is not None and free[None] > start:
                 free[None] += work  # streams share one device
-        if operator.syncs:
+        if operator.syncs and not self._replayed:
             free[_HOST] = max(free[_HOST], free[stream])
 
     def read(self, note: Note) -> None:
         free, stream = self._free, self._stream
         match note.kind:
+            case "graph":
+                self._replayed = note.value
+            case "host" | "sync" if self._replayed:
+                pass
             case "host":
                 free[_HOST] += note.value
             case "slower host":

@@ -65,6 +65,7 @@ class AllocationTracker:
         self._assumptions: dict[str, list[str]] = {}
         self._uncertain_bytes = 0
         self._is_open = True
+        self._graph_start = 0
         self._node: int | None = None  # the latest to run; None unless the step notes its modules' calls
 
     # What users of a recording call.
@@ -131,6 +132,11 @@ class AllocationTracker:
                 plain = (t for t in value[1] if type(t) is Tensor and t.layout is torch.strided)
                 blocks = [self._blocks.get(storage_id(tensor)) for tensor in plain]
             value, self._node = (value[0], [block.allocation for block in blocks if block is not None]), -1
+        elif kind == "graph":
+            for event in () if value else self._events[self._graph_start :]:
+                if type(event) is Allocation:
+                    event.pooled = True
+            self._graph_start = len(self._events)
         elif kind == "step":
             self._target = self._target.now()
             with _torch.no_function_modes():

@@ -1,29 +1,22 @@
 """Recompute blocks during backward, instead of keeping what they save."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
-from torch import Tensor
-
-from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
-from leanstep.core import tracer
 from leanstep.core.resources import Resource
-from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block
-from leanstep.runtime.generators import RandomState, torch_generators
+from leanstep.runtime.generators import torch_generators
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted
 from leanstep.strategies.recomputation.blocks import Recomputation, recomputed_modules
+from leanstep.strategies.recomputation.kept_results import ATTENTION, MODE_SLOWDOWN, KeptResults
 from leanstep.strategies.recomputation.recorder import OperatorRecomputation
 from leanstep.tracing.estimate import Estimate
 
-_PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 _MOST_LEVELS = 96
-_MODE_SLOWDOWN = 3.0
 _SEGMENT_RATIOS = (2, 3, 5, 8, 12, 20, 32)
 _NESTED_RATIOS = (1, 2, 3, 5, 8)
 _SAVES_OF_A_DEEP_CHAIN = 64
@@ -48,6 +41,7 @@ class ActivationCheckpointing(Strategy):
     segment_ratio: int | None = None  # recompute runs of operators, in place of blocks
     share: float | None = None  # of the forward pass, from its start, that is cut into such runs
     nested: bool | None = None  # the inputs of most runs are recomputed too
+    keep_attention: bool | None = None  # redo all but attention, which in a long row costs the most
 
     def __post_init__(self) -> None:
         if self.segment_ratio is None:
@@ -55,8 +49,8 @@ class ActivationCheckpointing(Strategy):
                 raise ValueError("share and nested need segment_ratio")
         elif self.nested and self.share is not None:
             raise ValueError("nested takes the whole pass, and no share")
-        elif self.blocks is not None or self.keep_products:
-            raise ValueError("segment_ratio goes with neither blocks nor keep_products")
+        elif self.blocks is not None or self.keep_products or self.keep_attention:
+            raise ValueError("segment_ratio goes with none of blocks, keep_products and keep_attention")
         elif self.segment_ratio < 1 or not 0 < (1 if self.share is None else self.share) <= 1:
             raise ValueError("segment_ratio must be at least 1, and share above 0 and at most 1")
 
@@ -78,6 +72,12 @@ class ActivationCheckpointing(Strategy):
             candidates.append([cls(_names(blocks)) for blocks in _thinned(whole)])
         if whole and analysis.hardware.is_cuda and not analysis.compiles:
             candidates.append([cls(_names(blocks), keep_products=True) for blocks in _thinned(whole)])
+        if (
+            whole
+            and analysis.hardware.is_cuda
+            and any(ATTENTION in name for name in analysis.profile.operators)
+        ):
+            candidates.append([cls(_names(blocks), keep_attention=True) for blocks in _thinned(whole)])
         return candidates
 
     @classmethod
@@ -96,7 +96,13 @@ class ActivationCheckpointing(Strategy):
     def _blocks(self, analysis: Analysis) -> list[Block]:
         return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
 
+    @property
+    def _keeps(self) -> str:
+        return "products" if self.keep_products else "attention" if self.keep_attention else ""
+
     def needs(self) -> Collection[Resource]:
+        if self.keep_attention:  # tiles of it would not come in the same order twice
+            return {Resource.OPERATOR_ORDER}
         # Runs of operators are replayed on the very tensors that the operators saw.
         return (
             ()
@@ -121,8 +127,11 @@ class ActivationCheckpointing(Strategy):
             OperatorRecomputation(hooks, self.name, self.segment_ratio, saves, nested=bool(self.nested))
             return
         where, taken = hooks.backend.device, recomputed_modules(hooks)
-        memo = (lambda: _Products(torch_generators(where))) if self.keep_products else None
-        recomputation = Recomputation(hooks, self.name, memo)
+
+        def memo() -> KeptResults:
+            return KeptResults(torch_generators(where), products=bool(self.keep_products))
+
+        recomputation = Recomputation(hooks, self.name, memo if self._keeps else None)
         for block in self._blocks(analysis):
             if block.modules().isdisjoint(taken):
                 recomputation.add(block, analysis.effects(block))
@@ -136,10 +145,10 @@ class ActivationCheckpointing(Strategy):
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
         taken = {module for block in estimate.recomputed for module in block.modules()}
-        slowdown = _MODE_SLOWDOWN if self.keep_products else 1.0
+        slowdown = MODE_SLOWDOWN if self._keeps else 1.0
         for block in self._blocks(analysis):
             if not taken or block.modules().isdisjoint(taken):
-                estimate.recompute(block, keeps_products=bool(self.keep_products), host_factor=slowdown)
+                estimate.recompute(block, keeps=self._keeps, host_factor=slowdown)
 
     def is_estimated(self) -> bool:
         return self.segment_ratio is None
@@ -160,7 +169,11 @@ class ActivationCheckpointing(Strategy):
         if inner:
             parts.append(f"{counted(len(inner), 'cheap part')} such as {inner[0].name}")
         text = f"Recomputes {' and '.join(parts) or 'nothing'}"
-        text += ", keeping matrix products and attention." if self.keep_products else "."
+        text += {
+            "products": ", keeping matrix products and attention.",
+            "attention": ", keeping attention.",
+            "": ".",
+        }[self._keeps]
         obstacle = analysis.partitioner.obstacle(analysis.partitioner.root)
         return f"{text} Left out: {obstacle}." if obstacle else text
 
@@ -175,58 +188,3 @@ def _names(blocks: list[Block]) -> list[str]:
 def _thinned(order: list[list[Block]]) -> list[list[Block]]:
     stride = -(-len(order) // _MOST_LEVELS)
     return order[::-stride][::-1]
-
-
-class _Products(_torch.TorchDispatchMode):
-    """Keeps the results of matrix products and attention from the first run, for the second."""
-
-    def __init__(self, generators: list[Any]) -> None:
-        super().__init__()
-        self._generators = generators
-        self._kept: list[tuple[Any, RandomState | None] | None] = []
-        self._by_storage: dict[Any, int] = {}
-        self._next: int | None = None  # None while recording
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        with tracer.slower_host(_MODE_SLOWDOWN), self:
-            yield
-
-    def replaying(self) -> AbstractContextManager[None]:
-        self._next = 0
-        return self.recording()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _torch.op_name(op)
-        attention = "scaled_dot_product" in name
-        if not (attention or name in _PRODUCTS) or "out" in kwargs:
-            if self._next is None and self._by_storage:
-                for tensor in flat_tensors(*_torch.written_arguments(op, args, kwargs)):
-                    if (index := self._by_storage.get(_storage(tensor))) is not None:
-                        self._kept[index] = None  # changed in place, so it is no longer the product
-            return op(*args, **kwargs)
-        if self._next is None:
-            result = op(*args, **kwargs)
-            self._by_storage |= {_storage(tensor): len(self._kept) for tensor in flat_tensors(result)}
-            # Skipping attention must leave the generator where its dropout left it.
-            self._kept.append((_aliases(result), RandomState(self._generators) if attention else None))
-            return result
-        self._next += 1
-        kept = self._kept[self._next - 1] if self._next <= len(self._kept) else None
-        if kept is None:
-            return op(*args, **kwargs)
-        self._kept[self._next - 1] = None
-        if kept[1] is not None:
-            kept[1].restore()
-        return kept[0]
-
-
-def _storage(tensor: Tensor) -> int:
-    return 0 if tensor.is_sparse else id(tensor.untyped_storage())
-
-
-def _aliases(result: Any) -> Any:
-    """Autograd is about to attach its graph to the originals."""
-    if isinstance(result, Tensor):
-        return result.detach()
-    return tuple(map(_aliases, result)) if isinstance(result, tuple) else result

@@ -51,6 +51,7 @@ class Slices:
     # Gives the tensor that the weight's gradient may be added to in place, if there is one.
     sink: Callable[[Tensor], Tensor | None]
     fuse: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    may_wait: bool = True  # for the device, to learn which rows can be skipped. A CUDA graph cannot
 
     @property
     def wide(self) -> torch.dtype:

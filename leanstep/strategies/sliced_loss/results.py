@@ -116,7 +116,7 @@ def label_loss(logits: Logits, func: Any, named: dict[str, Any]) -> Tensor | Non
     result_dtype = wide if torch.is_autocast_enabled(kind) else logits.dtype
     hidden, labels = logits.rows(), target.reshape(-1)
     counted = labels != named["ignore_index"]
-    rows = counted.nonzero().squeeze(1)
+    rows = counted.nonzero().squeeze(1) if head.slices.may_wait else labels
     skips = 0 < len(rows) < _WORTH_SKIPPING * len(labels)
     if skips:
         hidden, labels, counted = hidden.index_select(0, rows), labels[rows], counted[rows]

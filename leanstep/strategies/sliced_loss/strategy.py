@@ -164,7 +164,8 @@ def _install(
 ) -> None:
     sink = weakly(_gradient_sink, hooks, tied)
     fuse = hooks.eager.compiled if Resource.OPERATORS in hooks.claims else None
-    slices = Slices(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse)
+    may_wait = Resource.LAUNCHES not in hooks.claims
+    slices = Slices(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse, may_wait=may_wait)
     old = OldWeights(hooks.backend)
     hooks.before_own_update.append(old.before_update)
 

@@ -18,6 +18,7 @@ from leanstep.strategies.tiling.partition import Entry, Stage
 
 Port = tuple[int, Axis | None]  # an entry, whole or in tiles
 _SEED_STEP = 0x9E3779B1  # between tiles. The CPU's generator uses only a seed's low 32 bits.
+_STRETCH = 2**32
 # The gradients of these need no value of the result. The first need none of their real inputs either.
 _LINEAR = rules.RESHAPES | {"add", "sub", "neg", "sum", "mean", "cat", "clone", "_to_copy", "expand", "slice"}
 _LINEAR |= {"t", "transpose", "permute", "scatter_add", "index_add"}
@@ -41,6 +42,24 @@ class _Step(NamedTuple):
     is_skipped: bool
 
 
+def new_seed(device: torch.device) -> int:
+    """On a card, a stretch of the generator's own sequence: a CUDA graph would keep a seed for good."""
+    if device.type != "cuda":
+        with _torch.unobserved():
+            return int(torch.randint(2**62, (), device="cpu"))
+    generator = _torch.default_generator(device)
+    offset = _torch.philox_offset(generator)
+    _torch.set_philox_offset(generator, offset + _STRETCH)
+    return offset
+
+
+def _reseed(generator: torch.Generator, seed: int, tile: int) -> None:
+    if generator.device.type == "cuda":
+        _torch.set_philox_offset(generator, seed + (_SEED_STEP << 12) * tile)
+    else:
+        generator.manual_seed(seed + _SEED_STEP * tile)
+
+
 @contextmanager
 def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Draws inside depend on the seed alone, and leave the generator as it was."""
@@ -49,7 +68,7 @@ def seeded(seed: int | None, device: torch.device) -> Iterator[None]:
         return
     generator = torch_generators(device)[-1]
     state = RandomState([generator])
-    generator.manual_seed(seed)
+    _reseed(generator, seed, 0)
     try:
         yield
     finally:
@@ -133,14 +152,14 @@ class Region:
 
         def evaluate(inputs: list[Tensor], tile: Tile) -> list[Tensor]:
             held: list[Any] = [*inputs, *[None] * (len(program.places) - len(inputs))]
-            offset, has_graph = _SEED_STEP * (tile.start // program.stage.rows_per_tile), not values
+            number, has_graph = tile.start // program.stage.rows_per_tile, not values
             with seeded(0 if self.seeds else None, self.device):
                 for instruction, result, sources, finished, is_skipped in steps:
                     tensors = [held[source] for source in sources]
                     if has_graph and not all(instruction.entry.gradients):
                         tensors = with_gradients(tensors, instruction.entry.gradients)
                     if instruction.result[0] in self.seeds:
-                        generator.manual_seed(self.seeds[instruction.result[0]] + offset)
+                        _reseed(generator, self.seeds[instruction.result[0]], number)
                     held[result] = (_graph_of if is_skipped else _result_of)(instruction, tensors, tile)
                     for source in finished:
                         held[source] = None

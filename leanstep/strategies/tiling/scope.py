@@ -28,6 +28,7 @@ from leanstep.strategies.tiling.graph import NAME, Graph, Node, OnRegion, fetche
 from leanstep.strategies.tiling.operations import signature
 from leanstep.strategies.tiling.partition import Sizes
 from leanstep.strategies.tiling.recorder import NeedsData, Recorder, is_ordinary
+from leanstep.strategies.tiling.regions import new_seed
 
 T = TypeVar("T")
 
@@ -240,8 +241,7 @@ class Scope(TorchFunctionMode):
         for tensor in recorder.made:
             tensor.node().line = line
         for draw in recorder.draws:
-            with _torch.unobserved():
-                draw.seed = int(torch.randint(2**62, (), device="cpu"))
+            draw.seed = new_seed(recorder.made[0].node().device)
         del recorder
         results = deferred_in(result)
         self._alive.update(zip(self._numbers, results, strict=False))

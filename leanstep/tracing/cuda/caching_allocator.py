@@ -184,7 +184,7 @@ class _ExpandablePool(_Pool):
 
 
 class MemoryBlock(NamedTuple):
-    is_small: bool
+    pool: int
     start: int
     size: int
 
@@ -193,7 +193,8 @@ class CachingAllocator:
     def __init__(self, cap: int | None = None, *, expandable: bool = False) -> None:
         kind = _ExpandablePool if expandable else _FixedPool
         self._settings = settings = AllocatorSettings.parse(_torch.allocator_settings())
-        self._pools = (kind(settings, is_small=False), kind(settings, is_small=True))
+        # For large and for small blocks, and the same again for CUDA graphs.
+        self._pools = [kind(settings, is_small) for is_small in (False, True, False, True)]
         self._cap = cap
         self.peak_reserved = 0
         self.given_back = 0  # bytes returned to the driver to make room
@@ -201,13 +202,13 @@ class CachingAllocator:
 
     @property
     def reserved(self) -> int:
-        return self._pools[0].reserved + self._pools[1].reserved
+        return sum(pool.reserved for pool in self._pools)
 
-    def allocate(self, size: int) -> MemoryBlock | None:
+    def allocate(self, size: int, *, for_graph: bool = False) -> MemoryBlock | None:
         """Take a block; None where torch would raise OutOfMemoryError."""
         size = self._settings.block_for(size)
-        is_small = size <= _LARGEST_SMALL
-        pool = self._pools[is_small]
+        number = (size <= _LARGEST_SMALL) + 2 * for_graph
+        pool = self._pools[number]
         start = pool.best_fit(size)
         if start is None:
             if self._would_pass_cap(size):
@@ -219,16 +220,16 @@ class CachingAllocator:
             self.peak_reserved = max(self.peak_reserved, self.reserved)
         found = pool.take(start)
         if found - size < pool.smallest_remainder or size >= pool.largest_split:
-            return MemoryBlock(is_small, start, found)
+            return MemoryBlock(number, start, found)
         pool.add(start + size, found - size)
-        return MemoryBlock(is_small, start, size)
+        return MemoryBlock(number, start, size)
 
     def free(self, block: MemoryBlock) -> None:
-        self._pools[block.is_small].add(block.start, block.size)
+        self._pools[block.pool].add(block.start, block.size)
 
     def release_cached(self) -> None:
         before = self.reserved
-        for pool in self._pools:
+        for pool in self._pools[:2]:
             pool.release_cached()
         self.given_back += before - self.reserved
 

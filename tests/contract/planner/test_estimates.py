@@ -60,7 +60,7 @@ def test_a_budget_that_some_plan_fits_is_never_refused(planner):
         )
         for used in product([False, True], repeat=len(names))
     ]
-    best = min(plans, key=lambda plan: planner.predictor.outcome(plan).peak)
+    best = min(plans, key=lambda plan: planner.estimator.outcome(plan).peak)
     budget = Limits(int(planner.judge(best, Limits(1)).need * 1.02))
     assert planner.judge(best, budget).fits
     assert Planner(planner.predictor.workload, Backend(CARD), Options("no")).decide(budget, {}).fits

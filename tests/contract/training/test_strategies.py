@@ -29,6 +29,7 @@ SETTINGS = {
     "weight_streaming": {},
 }
 TESTED_ELSEWHERE = {"sparse_products", "expandable_segments", "compile", "ddp", "sharded_optimizer", "fsdp"}
+TESTED_ELSEWHERE |= {"cuda_graphs", "direct_casts", "gradient_offload"}
 FREE_GRADIENTS = {"lean_update", "update_in_backward", "optimizer_offload", "weight_streaming"}
 COMBINATIONS = [
     names

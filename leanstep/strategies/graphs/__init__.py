@@ -1,0 +1,1 @@
+"""Replay each pass as a CUDA graph, while the user's Python is checked beside it."""
