@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
@@ -212,7 +213,8 @@ def _tried(optimizer: Optimizer, device: torch.device) -> OptimizerTraits:
         for kind, group in kinds.items():
             if (kind, device) not in known:
                 # torch would never again compile an update that it had met under the trial's mode.
-                with torch.compiler.set_stance("force_eager"):
+                # What the optimizer warns of there is about the trial's tensors, not the user's.
+                with torch.compiler.set_stance("force_eager"), warnings.catch_warnings(action="ignore"):
                     known[kind, device] = probe(optimizer, group, device)
     except Exception as error:
         tolerate(error, "A trial of the optimizer")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from leanstep.core.errors import UsageError
+from leanstep.core.frames import Author, author_of
 from leanstep.core.hardware import Hardware
 from leanstep.targets.script.answers import answering_as
 from leanstep.tracing.patching import Interception, intercepted
@@ -63,7 +65,9 @@ def mocked_device(hardware: Hardware, seen: set[str], *, real_gpu: bool) -> Iter
     """Answer as the planned device. `seen` collects the features that were asked for and left out."""
 
     def compile_nothing(model: Any = None, *args: Any, **kwargs: Any) -> Any:
-        seen.add("compile")
+        # bitsandbytes and others compile small functions of their own as they are imported.
+        if isinstance(model, torch.nn.Module) or author_of(sys._getframe(1)) is Author.USER:
+            seen.add("compile")
         return (lambda model: model) if model is None else model
 
     def loader(real: Any, self: Any, *args: Any, **kwargs: Any) -> None:

@@ -71,3 +71,26 @@ def test_options_that_cannot_apply_are_refused(command):
     assert "--quantize" in command("plan", "net.py:build", "--quantize", "nf4").error
     assert "positive number" in command("plan", "net.py:build", "--max-grad-norm", "nan").error
     assert "hidden matrices" in command("plan", "net.py:build", "--optimizer", "muon").error
+
+
+QLORA = """
+import bitsandbytes, peft, torch, transformers
+settings = transformers.BitsAndBytesConfig(load_in_4bit=True)
+model = transformers.LlamaForCausalLM.from_pretrained("llama", quantization_config=settings, device_map=0)
+model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig()).train()
+optimizer = bitsandbytes.optim.PagedAdamW8bit([p for p in model.parameters() if p.requires_grad])
+for _ in range(3):
+    tokens = torch.randint(64, (2, 16)).to("cuda")
+    loss = model(input_ids=tokens, labels=tokens).loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_qlora_script_is_planned_for_a_t4(command, saved):
+    Path("train.py").write_text(QLORA)
+    run = command("plan", "train.py", "--gpu", "t4", "--json")
+    stored = sum(tensor.nbytes for tensor in really_loaded("nf4").state_dict().values())
+    assert run.report["fits"] and stored < run.report["baseline"]["by_category"]["parameters"] < 1.2 * stored
+    assert "Paged optimizers are not supported" not in run.err
