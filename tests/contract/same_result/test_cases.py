@@ -87,7 +87,7 @@ def test_a_given_plan_is_left_when_it_stops_being_exact(case, plan):
 @pytest.mark.parametrize(
     ("case", "plan", "reason"),
     [
-        (cases.pair_of_inputs, SPLIT, "Splitting the batch would change the result"),
+        (cases.pair_of_inputs, SPLIT, "pairs each row of the batch"),
         (cases.parameter_listed_twice, SLICES, "lists a parameter twice"),
         *((case, SLICES, "not known to be element-wise") for case in MOSTLY_WEIGHTS),
     ],
