@@ -20,6 +20,7 @@ _NO_REDUCTION, _MEAN = 0, 1
 # Operators that read only their input's shape, and what they fill the result with.
 _FILLED = {"empty": 0, "zeros": 0, "ones": 1, "full": None, "rand": None, "randn": None}
 _LIKE = {name: kind for kind in _FILLED for name in (f"{kind}_like", f"new_{kind}")}
+_MASKS = ("eye", "ones", "full")  # what masks over pairs are made from
 _OUT_OF_PLACE = {
     aten.bernoulli_.float: aten.bernoulli.p,
     aten.pow_.Scalar: aten.pow.Tensor_Scalar,
@@ -61,7 +62,7 @@ class Recorder(_torch.TorchDispatchMode):
             if any(item is not None for item in _torch.written_arguments(op, args, kwargs)):
                 return self._write(op, args, kwargs)
             if not any(type(tensor) is Deferred for tensor in tensors):
-                is_free = op.is_view or not (tensors or _torch.op_name(op) == "eye")
+                is_free = op.is_view or not (tensors or _torch.op_name(op) in _MASKS)
                 if is_free and torch.Tag.nondeterministic_seeded in op.tags:
                     raise NeedsData  # or it would draw twice, if the call has to be made again
                 if is_free and not self._broadens(op, args):

@@ -84,7 +84,7 @@ def _pointwise(operation: Operation, index: int, axis: Axis) -> Slicing | None:
     return Slicing(tuple(_broadcast(axis, result, layout.shape) for layout in operation.inputs))
 
 
-@_for("full rand randn expand")
+@_for("full ones rand randn expand")
 def _sized(operation: Operation, index: int, axis: Axis) -> Slicing:
     result = operation.results[0].shape
     return Slicing(
@@ -245,7 +245,16 @@ def _by_sample(operation: Operation, index: int, axis: Axis) -> Slicing | None:
 
 @_for("tril triu")
 def _triangle(operation: Operation, index: int, axis: Axis) -> Slicing | None:
-    return Slicing((axis,)) if axis.dim < len(operation.inputs[0].shape) - 2 else None
+    rank = len(operation.inputs[0].shape)
+    if axis.dim < rank - 2:
+        return Slicing((axis,))
+
+    def run(tensors: list[Tensor], tile: Tile) -> Tensor:
+        start = (axis.offset + tile.start) * axis.inner
+        shift = start if axis.dim == rank - 2 else -start
+        return operation.call(tensors, diagonal=operation.named["diagonal"] + shift)
+
+    return Slicing((axis,), run) if axis.outer == 1 else None
 
 
 @_for("_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu")

@@ -174,6 +174,11 @@ class Scope(TorchFunctionMode):
                 return args[0].copy_(
                     with_values(self.call(getattr(Tensor, name[:-1]), (args[0].clone(), *args[1:]), kwargs))
                 )
+            if waiting and name == "fill_diagonal_" and len(args) == 2 and not kwargs and args[0].dim() == 2:
+                diagonal = self.call(
+                    torch.eye, tuple(args[0].shape), {"dtype": torch.bool, "device": args[0].device}
+                )
+                return self.call(Tensor.masked_fill_, (args[0], diagonal, args[1]), {})
             if waiting or not written:
                 try:
                     return self._deferred(name, func, args, kwargs, is_start=not waiting)

@@ -152,7 +152,11 @@ def _is_worth_tiling(analysis: Analysis) -> bool:
 
 
 def _is_split(analysis: Analysis) -> bool:
-    return isinstance(analysis.split, Split) and not analysis.split.logs
+    split = analysis.split
+    if not isinstance(split, Split) or split.logs:
+        return False
+    # A term that no row affects may have inputs of its own, which hold memory too.
+    return not split.has_constant or len(split.axes) == len(trees.tensors_in(analysis.workload.batch))
 
 
 def _rows(analysis: Analysis) -> int:

@@ -166,7 +166,17 @@ def forces_on_a_graph():
     return model, lambda step: (torch.randn(200, 3), torch.randint(200, (2, 8000))), loss_fn
 
 
+def two_views():
+    def loss_fn(model, batch):
+        z = F.normalize(model(torch.cat(batch)))
+        scores = (5 * z @ z.T).fill_diagonal_(-1e9)
+        return F.cross_entropy(scores, torch.arange(len(z), device=z.device).roll(len(z) // 2))
+
+    return nn.Linear(16, 16), lambda step: tuple(torch.randn(2, 500, 16)), loss_fn
+
+
 BUDGETS = {  # in MiB
+    two_views: 2,
     contrastive_towers: 20,
     packed_sequences: 5,
     forces_on_a_graph: 3,

@@ -106,6 +106,10 @@ PROGRAMS = {
     ),
     "operator without a rule": lambda x: (x @ W).tanh().median(1).values,
     "mask": lambda x: (x @ W).tanh()[LABELS > 5].logsumexp(1),
+    "diagonal filled": lambda x: (x @ W).fill_diagonal_(-9).logsumexp(1),
+    "causal rows": lambda x: ((x @ W) + torch.full((12, 20), -9.0, dtype=x.dtype).triu(2)).logsumexp(1),
+    "causal columns": lambda x: ((x @ W) * torch.ones(12, 20, dtype=x.dtype).tril(-1)).logsumexp(0),
+    "filled later": lambda x: torch.ones(12, 20, dtype=x.dtype).index_copy_(0, LABELS[:1] % 9, (x @ W)[:1]),
     "vmap": lambda x: torch.vmap(lambda row: (row @ W).tanh().sum())(x),
     "teacher": lambda x: F.kl_div(
         (x @ W).log_softmax(1), (x.cos() @ W).detach().softmax(1), reduction="batchmean"
