@@ -38,6 +38,13 @@ def test_another_method_than_forward_with_unequal_tokens_and_clipping(two, layou
     assert_same(results, plain("tagger", clip=0.05))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_tiles_hand_over_each_gradient_once(two, layout):
+    results = two.run(train, "tagger", LAYOUTS[layout] | {"tiling": {"tile": 64, "tiles": 3}})
+    assert "tiling" in results[0]["used"]
+    assert_same(results, plain("tagger"))
+
+
 @pytest.mark.parametrize("case", ["one_row_each", "summed_loss"])
 def test_other_denominators(two, case):
     assert_same(two.run(train, case, None), plain(case))
