@@ -59,7 +59,7 @@ def cached_loss(model, loss_fn):
 
     # As under its trainer. The second pass runs in backward, outside any autocast around the loss.
     model[0].forward = torch.autocast("cuda", torch.bfloat16)(model[0].forward)
-    loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=512)  # twice as many overflow 8 GiB
+    loss = CachedMultipleNegativesRankingLoss(model, mini_batch_size=512)
     return lambda model, batch: torch.autocast("cuda", torch.bfloat16)(loss)(batch, None)
 
 

@@ -21,7 +21,7 @@ from leanstep.planner.indices import CheckedIndices
 from leanstep.planner.planner import Planner
 from leanstep.planner.reference import run_by_blocks
 from leanstep.runtime.hooks import Hooks
-from leanstep.runtime.splitting import Split
+from leanstep.runtime.splitting import Axes, Split
 from leanstep.strategies.accumulation import usable_split
 from leanstep.strategies.base import Strategy
 from leanstep.strategies.build import build_hooks, build_step
@@ -130,10 +130,24 @@ def _samples(planner: Planner, plan: Plan, batch: Any) -> Iterator[tuple[Any, st
         sample = (
             split.take(batch, [i * (rows - 1) // max(1, size - 1) for i in range(size)]) if axes else batch
         )
+        if size < rows and not isinstance(analysis.split, Split):
+            sample = _renumbered(sample, axes, rows, size)
         words = f"{size} rows" if 1 < size < rows else "the whole batch"
         yield sample, words, False
         if (short := _shortened(sample, split)) is not None:
             yield short, f"{words}, cut to {_SHORT_AXIS} positions", True
+
+
+def _renumbered(sample: Any, axes: Axes, rows: int, size: int) -> Any:
+    """With what may be row numbers in other inputs, as a graph's edges are, brought into the sample."""
+
+    def within(path: trees.Path, leaf: Any) -> Any:
+        if path in axes or not isinstance(leaf, Tensor) or leaf.dtype not in (torch.int32, torch.int64):
+            return leaf
+        is_dense = leaf.layout == torch.strided and leaf.dim() and leaf.numel()
+        return leaf % size if is_dense and leaf.min() >= 0 and leaf.max() < rows else leaf
+
+    return trees.map_leaves(within, sample)
 
 
 def _shortened(batch: Any, split: Split) -> Any:

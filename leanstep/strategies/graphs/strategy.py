@@ -63,6 +63,8 @@ class CudaGraphs(Strategy):
             return "the step changes its batch, takes gradients itself, or has sparse ones"
         if analysis.compiles and not analysis.options.compile:
             return "the model is compiled already. Pass compile=True to graph it"
+        if isinstance(analysis.split, Split) and analysis.split.statistics:
+            return "a replay of one micro-batch would not see the whole batch's statistics"
         if profile.rebinds:  # a split has shown whether that only fills a cache
             split = analysis.split
             if not isinstance(split, Split) or split.rebinds or split.logs:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from leanstep.analysis.analysis import Analysis
@@ -143,7 +143,13 @@ class ActivationCheckpointing(Strategy):
             0.7 if self.keep_products else 1
         )
 
+    def recorded_as(self, analysis: Analysis) -> Self | None:
+        return None if self.share is None else replace(self, share=None)
+
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
+        if self.segment_ratio is not None and self.share is not None:
+            _keep_the_rest(estimate, analysis, self.share)
+            return
         taken = {module for block in estimate.recomputed for module in block.modules()}
         slowdown = MODE_SLOWDOWN if self._keeps else 1.0
         for block in self._blocks(analysis):
@@ -151,7 +157,7 @@ class ActivationCheckpointing(Strategy):
                 estimate.recompute(block, keeps=self._keeps, host_factor=slowdown)
 
     def is_estimated(self) -> bool:
-        return self.segment_ratio is None
+        return self.segment_ratio is None or self.share is not None
 
     def describe(self, analysis: Analysis) -> str:
         if self.segment_ratio is not None:
@@ -179,6 +185,19 @@ class ActivationCheckpointing(Strategy):
 
     def suspects(self) -> list[str]:
         return self.blocks or []
+
+
+def _keep_the_rest(estimate: Estimate, analysis: Analysis, share: float) -> None:
+    """From a recording in which the whole pass is recomputed."""
+    profile, recorded = analysis.profile, estimate.recorded
+    rest = {storage for _, storage in profile.saves[int(share * len(profile.saves)) :]}
+    sizes = [profile.sizes.get(storage, 0) for storage in rest]
+    turn, start = recorded.backward, int(share * recorded.backward)
+    inputs = recorded.per_row & (recorded.born > start) & (recorded.born < turn) & (recorded.freed > turn)
+    gradients = 2 * max(sizes, default=0)  # of the first operators in backward
+    estimate.hold(estimate.scale * (sum(sizes) + gradients) - estimate.sizes[inputs].sum(), turn, turn + 1)
+    replayed = 1 - (1 - share) / 3  # a third of backward's time goes to replays
+    estimate.stretch(turn, recorded.update, host=replayed, work=replayed)
 
 
 def _names(blocks: list[Block]) -> list[str]:

@@ -29,7 +29,8 @@ _LARGEST_TILE, _SMALLEST_TILE, _LEVELS = 16 * GIB, 16 * KIB, 10
 _LARGE_TENSORS_IN_A_TILE = 64  # a tensor smaller than this share of a tile starts no region
 _FEWEST_ROWS = 8  # for tiles along the batch to save more than recomputed blocks do
 _WORTH_TILING = 0.05  # of the weights' size
-_TILES_TO_VERIFY, _TILES_TO_RECORD = 3, 8
+_TILES_TO_VERIFY = 3
+_TILES_TO_RECORD = 7  # odd, so that a tile seldom has the shape of a weight
 _UNSEEN_PAIRS = 4  # matrices that a contrastive loss holds at once
 
 

@@ -78,3 +78,21 @@ def test_the_reference_that_runs_block_by_block_gives_the_plain_gradients():
             run_by_blocks(step.hooks, Placement({p for own in blocks.values() for p in own}), blocks)
         found.append(fingerprint_of(step, small.batch, random=True, passes=2, changed=()))
     assert len(found[1].gradients) == 12 and found[0].difference(found[1])[0] < 1e-6
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        *({"tiling": {"tile": 2**power}} for power in (25, 27, 31)),
+        {"tiling": {"tile": 2**27}, "activation_checkpointing": {}},
+        {"tiling": {"tile": 2**28, "across_blocks": True}},
+        *({"activation_checkpointing": {"segment_ratio": 2, "share": share}} for share in (0.25, 0.75)),
+    ],
+    ids=str,
+)
+def test_other_settings_are_estimated_from_one_recording(planner, plan):
+    estimate = planner.estimator.estimate(Plan(plan))
+    traced = planner.predictor.read(planner.predictor.trace(Plan(plan)))
+    assert estimate.trace is None
+    assert estimate.peak == pytest.approx(traced.peak, rel=0.1)
+    assert estimate.seconds == pytest.approx(traced.seconds, rel=0.25)

@@ -199,3 +199,9 @@ def test_it_trains_as_the_plain_loop_does_inside_the_budget(case):
     assert run.peak <= budget < 0.6 * reference.peak
     assert reference.error(run) < 1e-3
     assert run.losses == pytest.approx(reference.losses, rel=1e-4)
+
+
+def test_a_graph_is_verified_on_a_few_of_its_nodes():
+    run = lean(graph_attention, steps=1, plan={"tiling": {"tile": 2**20}})
+    verification = run.trainer._controller.record.verification
+    assert verification.status == "verified" and "5 rows" in verification.detail
