@@ -67,6 +67,8 @@ def find_split(
         return Unsplittable(
             "loss_fn runs a backward pass of its own, which micro-batches cannot weight", found
         )
+    if objection := found.objection_to(workload.batch):
+        return Unsplittable(objection, found)
     if profile.reseeds:
         return Unsplittable("the step sets a seed, so each micro-batch would get the same draws", found)
     if profile.draws_outside_torch:

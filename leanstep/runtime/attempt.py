@@ -64,12 +64,16 @@ class Attempts:
             snapshot.keep(tensor)
         watched = [] if self._changes_batch or small else inputs
         versions = list(map(_torch.version, watched))
+        leaves = [t for t in trees.tensors_in(batch) if t.requires_grad and t.is_leaf]
+        gradients = [None if leaf.grad is None else leaf.grad.clone() for leaf in leaves]
         try:
             result = action()
         except BaseException as error:
             if step.hooks.progress.has_updated and not isinstance(error, UpdateInterruptedError | SystemExit):
                 raise _interrupted(error) from (None if _is_retried(error) else error)
             if not step.hooks.progress.has_updated:
+                for leaf, gradient in zip(leaves, gradients, strict=True):
+                    leaf.grad = gradient
                 self._take_back(snapshot, error, batch_changed=_have_changed(watched, versions))
             raise
         self._changes_batch |= _have_changed(watched, versions)

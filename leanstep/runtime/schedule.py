@@ -54,6 +54,8 @@ class MicroBatches:
         weights = LossWeights(split, split.rows(batch) if split.axes else len(parts))
         order = _order(len(parts), passes)
         if guard is not None:
+            if objection := split.objection_to(batch):
+                raise PlanViolation(Resource.BATCH, objection)
             guard.begin(passes)
         for index, repeats in order:
             last = index == order[-1][0]

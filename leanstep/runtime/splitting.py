@@ -67,6 +67,14 @@ class Split:
         """Whether each micro-batch's counts or decisions must be read while it runs."""
         return bool(self.branches or self.sites() or self.statistics)
 
+    def objection_to(self, batch: Any) -> str:
+        """Gradients are corrected once a count is known, but only those of the weights."""
+        if any(isinstance(divisor, Count) for divisor in self.divisors) and not self.inexact:
+            for path, leaf in trees.leaves(batch).items():
+                if isinstance(leaf, Tensor) and leaf.requires_grad:
+                    return f"{trees.describe(path)} would get its gradient before the loss's count is known"
+        return ""
+
     def take(self, batch: Any, rows: slice | Sequence[int]) -> Any:
         def part(path: trees.Path, leaf: Any) -> Any:
             if path not in self.axes:

@@ -80,6 +80,13 @@ def test_a_retry_takes_back_what_a_new_hook_has_noted():
     assert check(Recipe(0, (starting(hooks.noting_hook, 2),), ROOM, None, False, 3)).verdict == "same"
 
 
+@pytest.mark.parametrize("other", [losses.masked_loss, losses.detached_weight])
+def test_the_gradient_of_an_input_is_the_whole_batchs(monkeypatch, other):
+    monkeypatch.setattr(losses, "REDUCTIONS", [losses.REDUCTIONS[10]])
+    twists = starting(other, 2), starting(losses.gradient_of_the_input, 1)
+    assert check(Recipe(0, twists, SPLIT, None, False, 3)).verdict == "same"
+
+
 def test_a_wrong_update_is_found(monkeypatch):
     monkeypatch.setattr("leanstep.runtime.splitting.LossWeights.weigh", lambda self, total: (1.0, 1.0))
     assert check(Recipe(0, (), SPLIT, None, False, None)).verdict == "wrong"
