@@ -38,6 +38,7 @@ class Call:
     first_save: int
     inputs: list[int]
     end: int = 0
+    output: int = -1  # if it is one tensor
     last_save: int = 0  # one past the index of its last entry in `ForwardProfile.saves`
 
 
@@ -104,7 +105,8 @@ class ForwardProfile:
             return self.calls.get(block.module, [])
         children: Any = block.module
         firsts, lasts = (self.calls.get(children[i], []) for i in (block.span[0], block.span[1] - 1))
-        return [replace(a, end=b.end, last_save=b.last_save) for a, b in zip(firsts, lasts, strict=False)]
+        pairs = zip(firsts, lasts, strict=False)
+        return [replace(a, end=b.end, output=b.output, last_save=b.last_save) for a, b in pairs]
 
 
 def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
@@ -248,7 +250,9 @@ class _Watcher(_torch.TorchDispatchMode):
             profile.has_own_autocast = True
         self._stack.append(module)
         try:
-            return forward(*args, **kwargs)
+            result = forward(*args, **kwargs)
+            call.output = self.number(result) if isinstance(result, Tensor) else -1
+            return result
         finally:
             self._stack.pop()
             call.end, call.last_save = self.now, len(profile.saves)

@@ -1,6 +1,7 @@
 """Find each input's batch axis and the weights of the micro-batches, or why the batch must stay whole."""
 
 import math
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
@@ -208,7 +209,8 @@ class _Tracer:
         has_lists = not lists_in(self.workload.batch).keys().isdisjoint(split.axes)
         trace, state = RowTrace(rows, altered, has_lists=has_lists), StateChanges()
         try:
-            with self.dry_run(self.workload.batch) as run:
+            # A wrong guess of the axes may make torch warn about shapes.
+            with self.dry_run(self.workload.batch) as run, warnings.catch_warnings(action="ignore"):
                 watch = StateWatch(run.workload.reach) if watches_state else None
                 tag, parts = self._pass(run, trace)
 

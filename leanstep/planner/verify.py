@@ -1,5 +1,6 @@
 """Compare a plan's gradients and buffers with the plain step's, on a few rows of a real batch."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -52,7 +53,9 @@ def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | F
     try:
         for check in _checks(planner, decision, batch, planner.backend):
             try:
-                if (found := check.run()) is not None:
+                with warnings.catch_warnings(action="ignore"):  # they would be about the sample
+                    found = check.run()
+                if found is not None:
                     return found
                 obstacle = "the plain step's gradients on the sample are zero or not finite"
             except _ReferenceFailed as failure:

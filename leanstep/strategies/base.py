@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, Literal, Self, get_type_hints
 
+from torch import Tensor
+
 from leanstep.analysis.analysis import Analysis
 from leanstep.core.errors import LeanstepError, UsageError
 from leanstep.core.figures import Numerics
@@ -99,6 +101,10 @@ class Strategy:
     def obstacle(self, analysis: Analysis) -> str:
         """Why this setting cannot be used on the workload; empty if it can."""
         return ""
+
+    def resident_weights(self, analysis: Analysis) -> Collection[Tensor]:
+        """Those that must stay on the device, whichever strategy is applied first."""
+        return ()
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         """Change the hooks only. Anything else is changed by a scope that a step enters and leaves."""

@@ -25,6 +25,7 @@ def build_hooks(workload: Workload, plan: Plan, analysis: Analysis, backend: Bac
     """Apply the plan's strategies, or raise `Declined` for the first that cannot be used."""
     hooks, strategies = Hooks(workload, backend, analysis.traits), strategies_of(plan)
     hooks.claims = frozenset().union(*(strategy.claimed() for strategy in strategies))
+    hooks.placement.weights_kept.update(*(strategy.resident_weights(analysis) for strategy in strategies))
     if analysis.ranks > 1 or Resource.RANKS in hooks.claims:
         group = Group(analysis.ranks, analysis.hardware)
         hooks.reducer = Replicas(hooks, group, shares_buffers=bool(analysis.profile.buffers_changed))

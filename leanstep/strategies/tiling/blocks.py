@@ -19,7 +19,7 @@ from leanstep.strategies.recomputation.blocks import is_recomputed
 from leanstep.strategies.tiling.deferred import deferred_in
 from leanstep.strategies.tiling.scope import Scope, Tiler, settled
 
-_WIDENING = 4  # a block whose output is this many times its input ends in something like a head
+WIDENING = 4  # a block whose output is this many times its input ends in something like a head
 
 
 def wrap_blocks(
@@ -93,7 +93,7 @@ def _ending_regions(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         max((t.numel() for t in trees.tensors_in(side) if t.is_floating_point()), default=0)
         for side in ((args, kwargs), result)
     )
-    return settled(result) if largest_out < _WIDENING * largest_in else result
+    return settled(result) if largest_out < WIDENING * largest_in else result
 
 
 def _without_scope(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

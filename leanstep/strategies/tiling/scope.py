@@ -57,7 +57,7 @@ _NEEDS_VALUES = _names(
 )
 _WATCHES_GRADIENT = _names("register_hook retain_grad grad")
 _ADDS_TO_SELF = _names("index_add_ scatter_add_ scatter_reduce_ index_put_")
-_SECONDS_TO_RECORD = 6e-5  # one operator
+_SECONDS_TO_RECORD = 9e-5  # one operator
 _MOST_REMEMBERED = 8192
 
 

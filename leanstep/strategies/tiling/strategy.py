@@ -1,14 +1,17 @@
 """The settings of tiling, and how it attaches to a step."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from torch import Tensor
+
 from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import guess_axes
+from leanstep.backends.backend import size_of
 from leanstep.core import trees
 from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
@@ -16,7 +19,7 @@ from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected
 from leanstep.strategies.compiling import compiled_blocks
-from leanstep.strategies.tiling.blocks import wrap_blocks
+from leanstep.strategies.tiling.blocks import WIDENING, wrap_blocks
 from leanstep.strategies.tiling.estimates import resize_tiles
 from leanstep.strategies.tiling.graph import NAME
 from leanstep.strategies.tiling.partition import Sizes
@@ -100,6 +103,9 @@ class Tiling(Strategy):
     def _tile(self, analysis: Analysis) -> int:
         return self.tile or max(_SMALLEST_TILE, min(GIB, _activation_bytes(analysis) // 16))
 
+    def resident_weights(self, analysis: Analysis) -> Collection[Tensor]:
+        return analysis.fact(_weights_of_heads)
+
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         tile = self._tile(analysis)
         sizes = Sizes(tile, tile // _LARGE_TENSORS_IN_A_TILE, tile, self.tiles)
@@ -168,6 +174,18 @@ def _rows(analysis: Analysis) -> int:
 def _has_many_whole_rows(analysis: Analysis) -> bool:
     """Whether tiles along the batch are likely to be the best."""
     return not analysis.profile.buffers_changed and _rows(analysis) >= _FEWEST_ROWS
+
+
+def _weights_of_heads(analysis: Analysis) -> list[Tensor]:
+    """A streamed block returns its result whole, which for a head is far larger than its weights."""
+    partitioner, sizes, found = analysis.partitioner, analysis.profile.sizes, []
+    for block in partitioner.weight_blocks():
+        weights = partitioner.own_weights(block)
+        for call in partitioner.calls_of(block):
+            taken = max((sizes.get(storage, 0) for storage in call.inputs), default=0)
+            if taken and sizes.get(call.output, 0) >= max(WIDENING * taken, sum(map(size_of, weights))):
+                found += weights
+    return found
 
 
 def _seen(analysis: Analysis) -> dict[Tiling, Seen]:

@@ -175,7 +175,42 @@ def two_views():
     return nn.Linear(16, 16), lambda step: tuple(torch.randn(2, 500, 16)), loss_fn
 
 
+def detection():
+    anchors = torch.rand(400, 4)
+
+    def loss_fn(model, batch):
+        terms = []
+        for out, target in zip(model(batch[0]), batch[1], strict=True):
+            nearest = (anchors.to(out.device)[:, None] - target["boxes"]).abs().sum(-1).argmin(1)
+            boxes, labels = target["boxes"][nearest], target["labels"][nearest]
+            terms.append(F.l1_loss(out[:, :4], boxes) + F.cross_entropy(out[:, 4:], labels))
+        return torch.stack(terms).mean()
+
+    def make_batch(step):
+        targets = [{"boxes": torch.rand(n, 4), "labels": torch.randint(3, (n,))} for n in range(9, 25, 2)]
+        return torch.randn(8, 400, 12), targets
+
+    hidden = (layer for width in (12, 128, 128) for layer in (nn.Linear(width, 128), nn.GELU()))
+    return nn.Sequential(*hidden, nn.Linear(128, 7)), make_batch, loss_fn
+
+
+def heat_equation():
+    def loss_fn(model, batch):
+        x = batch["inner"].detach().requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        (curve,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+        return (slope[:, 1] - curve[:, 0]).square().mean() + F.mse_loss(model(batch["edge"]), batch["value"])
+
+    def make_batch(step):
+        return {"inner": torch.rand(6000, 2), "edge": torch.rand(500, 2), "value": torch.randn(500, 1)}
+
+    model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1))
+    return model, make_batch, loss_fn
+
+
 BUDGETS = {  # in MiB
+    detection: 5,
+    heat_equation: 8,
     two_views: 2,
     contrastive_towers: 20,
     packed_sequences: 5,
@@ -205,3 +240,26 @@ def test_a_graph_is_verified_on_a_few_of_its_nodes():
     run = lean(graph_attention, steps=1, plan={"tiling": {"tile": 2**20}})
     verification = run.trainer._controller.record.verification
     assert verification.status == "verified" and "5 rows" in verification.detail
+
+
+def test_a_first_convolution_needs_little_more_than_its_measured_peak():
+    def case():
+        model = nn.Sequential(nn.Conv2d(3, 8, 3, 1, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(2048, 6))
+        return model, lambda step: torch.randn(256, 3, 32, 32), lambda m, x: m(x).logsumexp(0).mean()
+
+    budget = int(1.15 * plain(case, steps=2, measure=True).peak)
+    assert lean(case, steps=2, measure=True, budget=budget).peak <= budget
+
+
+@pytest.mark.parametrize("other", [{"weight_streaming": {}}, {"activation_checkpointing": {}}], ids="+".join)
+def test_other_strategies_do_not_bring_the_logits_back(other):
+    def case():
+        def loss_fn(model, ids):
+            return model(ids).softmax(-1).square().sum(-1).mean()
+
+        model = nn.Sequential(nn.Embedding(9, 16), Layer(True), Layer(True), nn.Linear(16, 4000))
+        return model, lambda step: torch.randint(9, (1, 512)), loss_fn
+
+    run = lean(case, steps=2, measure=True, plan={"tiling": {"tile": 2**20}} | other)
+    assert plain(case, steps=2).error(run) < 1e-3
+    assert run.peak < 512 * 4000 * 4 / 2
