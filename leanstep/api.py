@@ -1,6 +1,6 @@
 """Planning without training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -94,7 +94,7 @@ def plan_workload(
     host_memory: object = None,
     ranks: int = 1,
     baseline: Trace | None = None,
-    own_micro_batch: int | None = None,
+    barred: Mapping[str, str] | None = None,
     allow_inexact_split: bool = False,
     where: torch.device | None = None,
     compile: bool = False,
@@ -106,14 +106,14 @@ def plan_workload(
         verify=True,
         compile=compile,
         ranks=ranks,
+        owns_loop=not barred,
         explains=True,
-        own_micro_batch=own_micro_batch,
     )
     backend = backend_for(hardware, where)
     limits = resolve_limits(budget, host_memory, backend)
     with progress.shown():
         planner = Planner(checked(workload), backend, options)
-        decision = planner.decide(limits, {})
+        decision = planner.decide(limits, barred or {})
         report = full_report(planner, decision, baseline)
     report.verification = Verification(
         "unverified", "Planning uses no data. The trainer verifies on its first batch."
@@ -140,16 +140,15 @@ def bench_plans(
     hardware: Hardware,
     report: Report,
     mixed_precision: str,
-    own_micro_batch: int | None = None,
 ) -> list[BenchRow]:
     """The baseline, each usable strategy alone, and the chosen plan, each with its prediction."""
     planner = Planner(
         workload,
         backend_for(hardware),
-        Options(mixed_precision, verify=True, own_micro_batch=own_micro_batch),
+        Options(mixed_precision, verify=True),
     )
     chosen = Plan.load(report.plan)
-    base, source = planner.start, planner.predictor.context.source
+    base, source = planner.base, planner.predictor.context.source
     rows = [BenchRow("baseline", base.to_dict(), "failed", predicted=replace(report.baseline, timeline=[]))]
     for row in report.strategies:
         single = alone(planner, row.name, chosen) if row.after_bytes is not None else None

@@ -82,3 +82,7 @@ def capturable_checks() -> list[tuple[Any, str]]:
     name = "_get_capturable_supported_devices"
     modules = {sys.modules[kind.__module__] for kind in vars(torch.optim).values() if isinstance(kind, type)}
     return [(module, name) for module in modules if name in vars(module)]
+
+
+# To patch. `clip_grad_norm_` calls the first, and accelerate the second.
+TOTAL_NORM_ENTRIES = [(torch.nn.utils.clip_grad, "_get_total_norm"), (torch.nn.utils, "get_total_norm")]

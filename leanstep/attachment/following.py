@@ -7,13 +7,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from leanstep import _torch
 from leanstep.attachment.plans import Aside
 from leanstep.attachment.programs import Call
+from leanstep.tracing.patching import intercepted
 from leanstep.tracing.phases import PhaseDetector, this_thread
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Follower(PhaseDetector):
         super().__init__()
         self._loop, self._mode, self._patches = weakref.ref(loop), _Outside(self), ExitStack()
         self._patches.enter_context(self.following())
+        self._patches.enter_context(intercepted((*entry, self._norm) for entry in _torch.TOTAL_NORM_ENTRIES))
         # The loop's own compiled code must call these, and not trace them.
         self._uncompiled = torch.compiler.disable(lambda function, *args: function(*args))
 
@@ -68,6 +70,17 @@ class Follower(PhaseDetector):
     def after_update(self, optimizer: Optimizer) -> None:
         if (loop := self._loop()) is not None:
             loop.after_update(optimizer)
+
+    def _norm(self, real: Any, tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+        """The host takes longer over a streamed weight's gradient than the link and the device do."""
+        loop = self._loop()
+        if loop is not None and not self.is_foreign() and loop.plans.is_on_host() and float(norm_type) > 0:
+            device, order = loop.plans.backend.device, float(norm_type)
+            tensors = [
+                torch.linalg.vector_norm(t.to(device, non_blocking=True), order) if t.is_pinned() else t
+                for t in ([tensors] if isinstance(tensors, Tensor) else tensors)
+            ]
+        return real(tensors, norm_type, *args, **kwargs)
 
     def _call(self, real: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.depth and (loop := self._loop()) and self.owner[1] != this_thread()[1]:

@@ -58,7 +58,7 @@ class OpenPass:
             with under(self.modes):
                 result = trees.map_tensors(_widened, result)
         if torch.is_grad_enabled():
-            self._graphs.append(_Graph(module or hooks.model, trees.tensors_in(result)))
+            self._graphs.append(_Graph(hooks.model if module is None else module, trees.tensors_in(result)))
         return result
 
     def _open_forward(self) -> None:

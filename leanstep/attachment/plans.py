@@ -131,7 +131,7 @@ class Plans:
             if given is not None and name in given:
                 raise UsageError(f"The plan's {name} cannot be used. {reason} Take it out of the plan.")
         precision = agreed_precision(settings.mixed_precision, given)
-        options = Options(precision, verify=settings.verify, compile=settings.compile)
+        options = Options(precision, verify=settings.verify, compile=settings.compile, owns_loop=False)
         self.aside = Aside(workload, self.backend)
         self.controller = Controller(workload, self.backend, limits, options, given, self.aside)
         self.controller.lessons.excluded |= needing_the_step()
@@ -146,6 +146,7 @@ class Plans:
         self._seen_gradients = self._recordings = 0
         self.before_giving_up: list[Callable[[], None]] = []  # each changes the model, so that it may fit
         self._last_record: Record | None = None
+        self._tightened: int | None = None  # the budget for evaluation, once that has run out
         self._largest = 0  # the volume of any call with gradients
         self._tight: set[str] = set()  # calls for which no plan allows for the unknown
 
@@ -191,7 +192,13 @@ class Plans:
         is_small = has_cache or self._shape(call).volume <= self._largest  # a cache grows with every call
         known = (cached for cached in (self.trained, self.latest) if cached is not None and is_small)
         start = next(filter(self.controller.is_current, known), None)
-        return self._planned(call, action, gradients=False, start=start)
+        lessons = self.controller.lessons
+        # What an evaluation learns from running out of memory must not slow the training.
+        in_training, lessons.tightened = lessons.tightened, self._tightened
+        try:
+            return self._planned(call, action, gradients=False, start=start)
+        finally:
+            self._tightened, lessons.tightened = lessons.tightened, in_training
 
     def is_on_host(self) -> bool:
         """Whether the model needs a plan to run at all."""

@@ -88,15 +88,22 @@ class OneCall(Program):
         return cls(call, gradients=gradients, guesses=guesses).batch(inputs)
 
     def __call__(self, model: nn.Module, inputs: Any) -> Tensor:
-        args, kwargs = trees.map_tensors(as_intermediate, fresh(inputs))
-        with autocast_as(self._autocast):
-            outputs = self.function(*args, **kwargs)
+        outputs = self._outputs(inputs)
+        if (
+            not torch.is_grad_enabled()
+        ):  # a loop that evaluates holds one batch's outputs during the next call
+            outputs = self._outputs(inputs)
         loss = guessed_loss(outputs, generous=self.guesses)
         called = set(self.function.parameters()) if isinstance(self.function, nn.Module) else None
         if not loss.requires_grad or (self.guesses and called is not None):
             others = (p for p in model.parameters() if p.requires_grad and p not in (called or ()))
             loss = sum((0 * weight.sum().real for weight in others), loss)
         return holding(loss, trees.tensors_in(outputs) if self.guesses else [])
+
+    def _outputs(self, inputs: Any) -> Any:
+        args, kwargs = trees.map_tensors(as_intermediate, fresh(inputs))
+        with autocast_as(self._autocast):
+            return self.function(*args, **kwargs)
 
 
 def guessed_loss(outputs: Any, *, generous: bool = True) -> Tensor:

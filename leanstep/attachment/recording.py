@@ -30,7 +30,7 @@ from leanstep.attachment.programs import (
 )
 from leanstep.core import trees
 from leanstep.core.faults import is_out_of_memory
-from leanstep.runtime.hooks import running_progress
+from leanstep.runtime.hooks import Progress, running_progress
 
 BACKWARD = (Tensor.backward, torch.autograd.backward)
 _MOST_ENTRIES = 20_000
@@ -77,6 +77,10 @@ class Recording:
     @property
     def is_too_long(self) -> bool:
         return len(self.entries) > _MOST_ENTRIES or self._calls > _MOST_CALLS_IN_A_PASS
+
+    @property
+    def has_ended(self) -> bool:
+        return self._patience is not None
 
     def end_round(self) -> None:
         self._patience = _MOST_FUNCTIONS_AFTER
@@ -216,7 +220,7 @@ class Recording:
         self._live.clear()
         after = list(takewhile(lambda entry: not entry.modes, self.entries[self._pass_start :]))
         program = _Replay(self, self.entries[: self._pass_start], after, gradients=gradients or self.repeats)
-        return program.batch(list(self.inputs.values()))
+        return program.batch(self.inputs)
 
 
 class _Replay(Program):
@@ -228,12 +232,12 @@ class _Replay(Program):
         names = (getattr(entry.function, "__name__", type(entry.function).__name__) for entry in entries)
         super().__init__(f"the loop {zlib.crc32(' '.join(names).encode()):08x}", gradients=gradients)
         self._entries, self._after, self._is_whole = entries, after, recording.is_whole
-        self._inputs, self._slots, self._written = list(recording.inputs), recording.slots, recording.written
+        self._slots, self._written = recording.slots, recording.written
         self._left_over = recording.left_over
 
     def __call__(self, model: nn.Module, inputs: Any) -> Tensor:
-        values = dict(zip(self._inputs, map(self._as_it_came, self._inputs, inputs), strict=True))
-        device = next((tensor.device for tensor in inputs if not tensor.is_cpu), None)
+        values = {slot: self._as_it_came(slot, tensor) for slot, tensor in inputs.items()}
+        device = next((tensor.device for tensor in inputs.values() if not tensor.is_cpu), None)
         left_over = [torch.empty(self._left_over, dtype=torch.uint8, device=device)]
         terms: list[Tensor] = []
         for entry in self._entries[:-1]:
@@ -249,7 +253,7 @@ class _Replay(Program):
                 values.pop(slot, None)
         roots = trees.flat_tensors(self._arguments(self._entries[-1], values)[0][0])
         terms += [root.sum() if root.dim() else root for root in roots]
-        held = [tensor for slot, tensor in values.items() if slot not in self._inputs]
+        held = [tensor for slot, tensor in values.items() if slot not in inputs]
         for entry in self._after:
             self._run(entry, values)
             for slot in entry.freed:
@@ -282,7 +286,7 @@ class _Replay(Program):
 @contextmanager
 def _as_it_was(entry: _Entry) -> Iterator[None]:
     with ExitStack() as undo, torch.set_grad_enabled(entry.with_gradient), autocast_as(entry.autocast):
-        progress = running_progress.get()
+        progress = running_progress.get(Progress())
         if entry.function not in BACKWARD:
             undo.enter_context(_torch.patched(progress, "between_calls", not entry.modes))
         elif not any(entry.arguments[1].get(key) for key in ("retain_graph", "create_graph", "inputs")):

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import json
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from leanstep.api import bench_plans, plan_baseline_only, plan_workload
 from leanstep.backends.backend import why_measured
@@ -18,7 +18,7 @@ from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan
 from leanstep.planner.bench import measure_row, run_row
 from leanstep.reporting.report import Report
-from leanstep.strategies.registry import only, precision_of
+from leanstep.strategies.registry import precision_of
 from leanstep.targets.bare import load_bare_model
 from leanstep.targets.hub import load_hub_model
 from leanstep.targets.loaded import Loaded
@@ -49,6 +49,12 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
         logger.debug("Loaded %s; planning for %s", request.target.name, hardware)
         precision = _precision(request, loaded)
         report = _report(request, loaded, hardware, precision)
+        if not report.fits and loaded.own_checkpoints:
+            for module, flag in loaded.own_checkpoints:
+                setattr(module, flag, True)
+            report = _report(request, loaded, hardware, precision)
+        if not report.fits and loaded.may_lower and request.mixed_precision == "auto":
+            report = _report(request, loaded, hardware, precision := "auto")
     except Exception as error:
         if needs_data is None and _data_may_help(error, request, hardware, loading=loaded is None):
             logger.debug("The target does not run without data", exc_info=True)
@@ -60,8 +66,8 @@ def plan_target(request: Request, for_bench: bool, needs_data: str | None) -> Pl
     if request.target.kind == "script":
         report.findings[:0] = _about_the_script(report, loaded)
     if report.fits and loaded.workload is not None:
-        report.snippet = loaded.advise(_trainer_options(request, report, precision))
-        if request.gpus > 1 and not report.snippet.startswith("---"):
+        report.snippet = loaded.advise(_options(request, report))
+        if request.gpus > 1:
             report.snippet = (
                 f"# Launch with: torchrun --nproc-per-node {request.gpus} train.py\n{report.snippet}"
             )
@@ -126,7 +132,7 @@ def _report(request: Request, loaded: Loaded, hardware: Hardware, precision: str
         host_memory=request.host_memory,
         ranks=request.gpus,
         baseline=loaded.baseline,
-        own_micro_batch=loaded.micro_batch_size,
+        barred=loaded.barred,
         where=where,
     )
 
@@ -139,8 +145,8 @@ def _about_the_script(report: Report, loaded: Loaded) -> Iterator[Finding]:
         yield Finding(
             "evaluation",
             "The script's own evaluation does not fit the budget",
-            f"It takes about {format_size(need)}, and the plan covers only training.",
-            "Evaluate with trainer.evaluate(batches), or on smaller batches.",
+            f"It takes about {format_size(need)}, and this plan covers only training.",
+            "It gets a plan of its own when it runs. If none fits, evaluate on smaller batches.",
         )
     elif loaded.workload is not None and own + report.margin_bytes <= report.budget_bytes:
         yield Finding(
@@ -149,27 +155,22 @@ def _about_the_script(report: Report, loaded: Loaded) -> Iterator[Finding]:
             f"Its own loop needs {format_size(own)} of {format_size(report.budget_bytes)}.",
             "Nothing has to change. Pass a smaller --budget to see what can be saved.",
         )
-    if only(Plan.load(report.plan), lambda kind: kind.uses_host and "weights" in kind.lowers).strategies:
-        yield Finding(
-            "placement",
-            "The script must leave the model on the CPU",
-            "The plan keeps the weights on the host, and brings each block over as it runs.",
-            "Remove the model's .to(device) or .cuda(), and evaluate with trainer.evaluate(batches).",
-        )
 
 
 def _bench_rows(loaded: Loaded, hardware: Hardware, report: Report, precision: str) -> list[BenchRow]:
     own_loop = BenchRow("baseline", {}, "ran", "the script's own loop", predicted=report.baseline)
     if loaded.workload is None:
         return [own_loop]
-    rows = bench_plans(loaded.workload, hardware, report, precision, loaded.micro_batch_size)
+    rows = bench_plans(loaded.workload, hardware, report, precision)
     return [own_loop if loaded.baseline and row.name == "baseline" else row for row in rows]
 
 
-def _trainer_options(request: Request, report: Report, precision: str) -> list[str]:
-    """What makes the trainer choose as the planner did here."""
-    chosen = precision_of(Plan.load(report.plan))
-    options = dataclasses.asdict(request) | {"mixed_precision": chosen if precision == "auto" else precision}
+def _options(request: Request, report: Report) -> dict[str, Any]:
+    """What makes the training choose as the planner did here."""
+    chosen, asked = precision_of(Plan.load(report.plan)), request.mixed_precision
+    is_implied = chosen == "no" and request.target.kind == "script"  # whose own autocast stays
+    options = dataclasses.asdict(request) | {
+        "mixed_precision": asked if asked != "auto" or is_implied else chosen
+    }
     names = ("budget", "mixed_precision", "device", "host_memory", "max_grad_norm")
-    given = {name: options[name] for name in names if options[name] not in (None, "auto")}
-    return [f"{name}={json.dumps(value)}" for name, value in given.items()]
+    return {name: options[name] for name in names if options[name] not in (None, "auto")}

@@ -13,8 +13,8 @@ class Options:
     compile: bool = False
     ranks: int = 1
     train: bool = True
+    owns_loop: bool = True  # if not, the batch is never split, and the draws must stay the loop's own
     explains: bool = False  # a report will follow, so the traces that it needs are made once
-    own_micro_batch: int | None = None  # of a script that accumulates already
 
     def __post_init__(self) -> None:
         if self.mixed_precision not in ("auto", "no", "bf16", "fp16"):

@@ -211,6 +211,8 @@ class Unedited:
         if not optimizers:
             return without_training(one_model(held_back), settings)
         models = models_of(set().union(*map(_weights, optimizers)), also=list(self._held_back))
+        if _torch.compiled_by_user(called):  # so that the plan compiles its blocks
+            models = [called if set(m.parameters()) == set(called.parameters()) else m for m in models]
         return Loop(models, optimizers, settings)
 
     def _gives_up(self, error: LeanstepError) -> None:

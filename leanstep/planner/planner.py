@@ -22,7 +22,7 @@ from leanstep.planner.selection import Selection
 from leanstep.runtime.optimizer_traits import optimizer_traits
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
-from leanstep.strategies.registry import STRATEGIES, claimant, claims, requested, strategies_of, without
+from leanstep.strategies.registry import STRATEGIES, claimant, claims, requested, strategies_of
 from leanstep.tracing.allocator import ROOMY, replay, runs_under, smallest_cap
 from leanstep.tracing.context import MeasuringContext, TracingContext
 from leanstep.tracing.fakes import is_fake
@@ -37,8 +37,7 @@ class Planner:
     def __init__(self, workload: Workload, backend: Backend, options: Options) -> None:
         hardware = backend.hardware
         self.backend, self.hardware, self.options = backend, hardware, options
-        self.start = requested(options)  # what the report's rows are compared with
-        self.base = without(self.start, Resource.BATCH)  # what every plan has
+        self.base = requested(options)  # what every plan has, and what the report's rows are compared with
         self.assumptions: list[str] = []
         self._offers: dict[str, list[list[Settings]] | Declined] = {}
         self._traits = optimizer_traits(workload.optimizer, backend.device)

@@ -120,18 +120,18 @@ def summary(plan: Plan) -> str:
 def alone(planner: Planner, name: str, decision_plan: Plan) -> Plan | Declined:
     """The strategy by itself: as the plan has it, or else at a setting that shows what it can do."""
     if name in decision_plan:
-        return planner.start.using(name, decision_plan.strategies[name])
+        return planner.base.using(name, decision_plan.strategies[name])
     offer = planner.offer(name)
     if isinstance(offer, Declined):
         return offer
     level = {"graded": -1, "outer": min(2, len(offer[0]) - 1)}.get(STRATEGIES[name].role, 0)
-    return planner.start.using(name, offer[0][level])
+    return planner.base.using(name, offer[0][level])
 
 
 class _Rows:
     def __init__(self, planner: Planner, decision: Decision, report: Report) -> None:
         self.planner, self.decision, self.report = planner, decision, report
-        self.predictor, self.base = planner.predictor, planner.start
+        self.predictor, self.base = planner.predictor, planner.base
         self.source = self.predictor.context.source
 
     def all(self) -> list[StrategyRow]:

@@ -10,7 +10,6 @@ from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import Unsplittable
 from leanstep.core.figures import Numerics
 from leanstep.core.frames import where
-from leanstep.core.options import Options
 from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block
@@ -70,10 +69,6 @@ class GradientAccumulation(Strategy):
             counts.append(min(most, max(counts[-1] + 1, int(counts[-1] * 1.2))))
         sizes = dict.fromkeys(math.ceil(rows / count) for count in counts)
         return [[cls(micro_batch_size=size) for size in sizes]]
-
-    @classmethod
-    def requested(cls, options: Options) -> Self | None:
-        return cls(options.own_micro_batch) if options.own_micro_batch else None
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         split = usable_split(analysis)

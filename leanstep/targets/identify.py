@@ -97,7 +97,9 @@ def _identify_path(path: Path, has_inputs: bool, has_script_args: bool) -> Targe
 def trains(tree: ast.Module) -> bool:
     """Whether running the file looks like training, and not just like defining things."""
     calls = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
-    return _runs_something(tree) and any(last_name(call) in {"backward", "fit", "step"} for call in calls)
+    names = set(map(last_name, calls))
+    has_trainer = any(name.endswith(("Trainer", "LightningCLI")) for name in names)
+    return _runs_something(tree) and (has_trainer or not names.isdisjoint({"backward", "fit", "step"}))
 
 
 def _runs_something(tree: ast.Module) -> bool:

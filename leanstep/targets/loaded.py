@@ -1,6 +1,7 @@
 """A target, loaded and ready to plan."""
 
 import importlib
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,21 +19,25 @@ from leanstep.runtime.workload import LossFn, Workload
 
 @dataclass
 class Loaded:
-    workload: Workload | None  # None for a loop that LeanTrainer cannot run
-    advise: Callable[[list[str]], str]  # the lines to paste, given LeanTrainer's keyword arguments
+    workload: Workload | None  # None for a loop that no plan can be attached to
+    advise: Callable[[dict[str, Any]], str]  # the lines to paste, given the options
     assumptions: list[str] = field(default_factory=list)
-    mixed_precision: str | None = None  # a script's own
+    mixed_precision: str | None = None  # to plan for in place of "auto"
     baseline: Trace | None = None  # a script's own loop
     reason: str = ""  # why there is no workload
-    micro_batch_size: int | None = None  # of a script that accumulates
+    barred: dict[str, str] = field(default_factory=dict)  # strategies that the advice could not use, and why
+    # The last resorts of a script: its trainer's own checkpoints, by module and flag, and lower precision.
+    own_checkpoints: list[tuple[nn.Module, str]] = field(default_factory=list)
+    may_lower: bool = False
     evaluation_bytes: int = 0  # what a script's own evaluation adds to the memory held between steps
 
 
-def loop_advice(arguments: list[str], definitions: str = "") -> Callable[[list[str]], str]:
+def loop_advice(arguments: list[str], definitions: str = "") -> Callable[[dict[str, Any]], str]:
     """Lines for a user who has `model`, `optimizer` and `loader`."""
 
-    def advise(options: list[str]) -> str:
-        call = format_call("trainer = LeanTrainer", ["model", "optimizer", *arguments, *options])
+    def advise(options: dict[str, Any]) -> str:
+        named = [f"{name}={json.dumps(value)}" for name, value in options.items()]
+        call = format_call("trainer = LeanTrainer", ["model", "optimizer", *arguments, *named])
         loop = "for batch in loader:\n    loss = trainer.step(batch).loss"
         imports = "import torch\n" * ("torch." in definitions) + "from leanstep import LeanTrainer"
         return "\n\n".join(filter(None, [imports, definitions, f"{call}\n{loop}"]))

@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterator
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-LOOPS = (ast.For, ast.While)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -55,21 +54,3 @@ def read_names(node: ast.AST) -> list[str]:
         if isinstance(node, ast.FunctionDef):
             own += [name for statement in node.body for name in bound_names(statement)]
     return [name for name in dict.fromkeys(names) if name not in own]
-
-
-def lines_of(node: ast.stmt) -> range:
-    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
-
-
-def blocks_of(node: ast.AST) -> list[list[ast.stmt]]:
-    """The lists of statements directly inside a node."""
-    owners = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
-    blocks = (getattr(owner, field, None) for owner in owners for field in ("body", "orelse", "finalbody"))
-    return [block for block in blocks if isinstance(block, list) and block]
-
-
-def enclosing(tree: ast.AST, line: int, column: int | None = None) -> list[ast.stmt]:
-    """The statements that hold a position, outermost first."""
-    inside = [statement for block in blocks_of(tree) for statement in block if line in lines_of(statement)]
-    started = [s for s in inside if column is None or (s.lineno, s.col_offset) <= (line, column)]
-    return [started[-1], *enclosing(started[-1], line, column)] if started else []

@@ -24,7 +24,16 @@ _RESHAPES = {"view", "reshape", "flatten", "squeeze", "unsqueeze"}
 _SWAPS = {"transpose", "permute", "t", "movedim", "swapaxes"}
 _CASTS = {"float", "to", "contiguous", "type_as", "clone"}
 _PRODUCTS, _QUOTIENTS = {"mul", "__mul__", "__rmul__"}, {"div", "true_divide", "__truediv__"}
-_METADATA = {"size", "dim", "numel", "__len__", "is_floating_point", "ndimension", "element_size"}
+_METADATA = {
+    "size",
+    "dim",
+    "numel",
+    "__len__",
+    "is_floating_point",
+    "is_complex",
+    "ndimension",
+    "element_size",
+}
 _ATTRIBUTES = {
     "shape",
     "dtype",

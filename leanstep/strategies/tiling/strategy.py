@@ -70,7 +70,7 @@ class Tiling(Strategy):
         if _rows(analysis) >= _FEWEST_ROWS and _is_split(analysis):
             raise Declined("Micro-batches save the same without a second forward pass.")
         family = cls._family(analysis, across_blocks=_has_many_whole_rows(analysis))
-        if not analysis.profile.draws_random:
+        if not (analysis.profile.draws_random and analysis.options.owns_loop):
             return [family]
         return [family, [replace(setting, keep_draws=True) for setting in family]]
 
@@ -95,7 +95,8 @@ class Tiling(Strategy):
     def _family(cls, analysis: Analysis, *, across_blocks: bool) -> list[Self]:
         first = min(_LARGEST_TILE, 1 << (max(_activation_bytes(analysis), 2).bit_length() - 1))
         sizes = dict.fromkeys(max(first >> level, _SMALLEST_TILE) for level in range(_LEVELS))
-        return [cls(size, across_blocks or None) for size in sizes]
+        keeps = analysis.profile.draws_random and not analysis.options.owns_loop
+        return [cls(size, across_blocks or None, keeps or None) for size in sizes]
 
     def obstacle(self, analysis: Analysis) -> str:
         return "" if analysis.profile.sees_saves else "the step takes gradients with torch.func"
@@ -160,7 +161,7 @@ def _is_worth_tiling(analysis: Analysis) -> bool:
 
 def _is_split(analysis: Analysis) -> bool:
     split = analysis.split
-    if not isinstance(split, Split) or split.logs:
+    if not (analysis.options.owns_loop and isinstance(split, Split)) or split.logs:
         return False
     # A term that no row affects may have inputs of its own, which hold memory too.
     return not split.has_constant or len(split.axes) == len(trees.tensors_in(analysis.workload.batch))

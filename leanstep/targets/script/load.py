@@ -1,7 +1,9 @@
-"""An unmodified script as a target: its own loop is the baseline, and its step becomes a workload."""
+"""An unmodified script as a target: its own loop is the baseline, and a replay of it is what is planned."""
 
 import contextlib
 import functools
+import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,28 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from leanstep.attachment.programs import needing_the_step, run_program
+from leanstep.attachment.unwrapping import models_of, one_model
+from leanstep.backends.select import backend_for
 from leanstep.core import tracer
-from leanstep.core.errors import TraceTooLongError
+from leanstep.core.errors import TraceTooLongError, UsageError
 from leanstep.core.figures import Footprint
 from leanstep.core.hardware import Hardware
 from leanstep.core.trace import Trace
 from leanstep.core.trees import tensors_in
-from leanstep.runtime.workload import LossFn, Workload
-from leanstep.targets.loaded import Loaded
+from leanstep.integrations.transformers import switch_checkpoints_off
+from leanstep.integrations.trl import head_within
+from leanstep.planner.budget import resolve_limits
+from leanstep.runtime.optimizer_set import joined, parts_of
+from leanstep.runtime.workload import LossFn, Workload, checked
+from leanstep.targets.loaded import Loaded, loop_advice
 from leanstep.targets.request import Request
-from leanstep.targets.script.advice import advise
-from leanstep.targets.script.capture import capture
 from leanstep.targets.script.context import CountingContext, HostContext, ScriptContext
-from leanstep.targets.script.joining import join_pieces
 from leanstep.targets.script.mock_cuda import mocked_device
 from leanstep.targets.script.observer import LoopProfile
 from leanstep.targets.script.run import Deadline, run_script
-from leanstep.targets.script.slicing import UnsupportedError
 from leanstep.targets.script.tidy import evaluation_bytes, lasting_bytes, training_only
 from leanstep.tracing.fakes import fake_like, is_fake
 from leanstep.tracing.footprint import footprint
 from leanstep.tracing.recorder import record
-from leanstep.tracing.simulation import simulate, simulate_script, without_data
+from leanstep.tracing.simulation import simulate, simulate_script
 from leanstep.units import MIB, format_size
 
 _LEFT_OUT = {
@@ -39,12 +44,28 @@ _LEFT_OUT = {
     "DistributedDataParallel": "DistributedDataParallel was left out, and with it a second copy of the "
     "gradients. --gpus N counts that in the plan.",
 }
+_ONE_LINE = {
+    "": ("import leanstep", "leanstep.attach(model, optimizer{options})"),
+    "transformers": (
+        "from leanstep.integrations.transformers import lean_trainer",
+        "trainer = lean_trainer(Trainer{options})(...)  # or your subclass",
+    ),
+    "lightning": (
+        "from leanstep.integrations.lightning import LeanStrategy",
+        "trainer = Trainer(strategy=LeanStrategy({bare}))",
+    ),
+}
+_LASTING = contextlib.ExitStack()  # for as long as this child process plans
+
+
+class _UnsupportedError(Exception):
+    pass
 
 
 def load_script(
     request: Request, hardware: Hardware, deadline: Deadline, *, real: bool, fill: bool = False
 ) -> Loaded:
-    """Watch a script and capture its step. `fill` gives its tensors made-up values, to run it for real."""
+    """Watch a script and record its loop. `fill` gives its tensors made-up values, to run it for real."""
     left_out: set[str] = set()
     loop_profile, whole, context = _watch(request, hardware, deadline, real, left_out)
     baseline = training_only(whole)
@@ -53,18 +74,20 @@ def load_script(
         assumptions.append(
             f"The script put nothing on a GPU. The figures are as if it ran on {hardware.name}."
         )
-    loaded = Loaded(None, lambda options: "", assumptions, loop_profile.precision, baseline)
-    loaded.evaluation_bytes = evaluation_bytes(whole)
+    loaded = Loaded(
+        None, functools.partial(_advice, request, loop_profile.library), assumptions, "no", baseline
+    )
+    loaded.evaluation_bytes, more = evaluation_bytes(whole), []
     try:
-        step, more = join_pieces(capture(loop_profile), hardware)
-        with contextlib.nullcontext() if real else without_data(hardware):
-            workload = step.workload()
+        workload = _workload(loop_profile)
+        if loop_profile.library == "transformers":
+            _as_the_integration_has_it(loaded, workload.model, request, hardware)
         if not real:
             _try_out(workload, hardware)
-    except UnsupportedError as error:
-        loaded.reason = f"LeanTrainer cannot run this loop: {error}."
+    except _UnsupportedError as error:
+        loaded.reason = f"No plan can be attached to this loop: {str(error).rstrip('.')}."
         return loaded
-    outside = list(step.inputs.constants.values())
+    outside: list[object] = list(loop_profile.others)
     own = {
         t.untyped_storage() for t in _tensors_held([workload.model, *outside]) if t.layout is torch.strided
     }
@@ -77,10 +100,49 @@ def load_script(
         )
     if fill:
         _fill(workload, outside, torch.device(request.device or hardware.device_type))
-    loaded.workload, loaded.advise = workload, functools.partial(advise, step)
-    loaded.micro_batch_size = step.rows
+    loaded.workload, loaded.barred = workload, needing_the_step()
+    loaded.may_lower = not (loop_profile.precision or loop_profile.library)
     loaded.assumptions += more
     return loaded
+
+
+def _workload(loop_profile: LoopProfile) -> Workload:
+    if loop_profile.obstacle or loop_profile.batch is None:
+        raise _UnsupportedError(loop_profile.obstacle or "it calls no backward() of torch's")
+    try:
+        optimizer = joined(list(loop_profile.optimizers))
+        if not (models := models_of({p for group in optimizer.param_groups for p in group["params"]})):
+            raise _UnsupportedError("its weights are in no nn.Module")
+        loss_fn = functools.partial(run_program, list(loop_profile.others))
+        workload = checked(Workload(one_model(models), optimizer, loss_fn, loop_profile.batch))
+    except UsageError as error:
+        raise _UnsupportedError(str(error)) from None
+    for part in parts_of(optimizer):
+        part.register_step_post_hook(lambda *_: None)  # as under `attach`, gradients outlast the update
+    return workload
+
+
+def _as_the_integration_has_it(
+    loaded: Loaded, model: nn.Module, request: Request, hardware: Hardware
+) -> None:
+    budget = resolve_limits(request.budget, None, backend_for(hardware)).budget
+    _LASTING.enter_context(head_within(model, budget, on_cpu=not hardware.is_gpu))
+    loaded.own_checkpoints = switch_checkpoints_off(model)
+
+
+def _advice(request: Request, library: str, options: dict[str, Any]) -> str:
+    if request.gpus > 1:
+        return "# Several GPUs take LeanTrainer.\n" + loop_advice(["loss_fn"])(options)
+    options = {name: value for name, value in options.items() if name != "device"}  # which is the script's
+    flags = [word for name, value in options.items() for word in (f"--{name.replace('_', '-')}", value)]
+    arguments = ["--", *request.script_args] if request.script_args else []
+    command = shlex.join(["leanstep", "run", request.target.name, *flags, *arguments]).replace("\n", "\n# ")
+    listed = "".join(f", {name}={json.dumps(value)}" for name, value in options.items())
+    imports, line = _ONE_LINE[library]
+    return (
+        f"# With no edit:\n#   {command}\n# Or in the script:\n"
+        f"{imports}\n{line.format(options=listed, bare=listed[2:])}"
+    )
 
 
 def measure_script(
@@ -116,7 +178,7 @@ def _describe(request: Request, loop_profile: LoopProfile) -> str:
     own = [
         f"{loop_profile.precision} autocast" if loop_profile.precision else "",
         f"{passes} backward passes per update" if passes > 1 else "",
-        "clipping" if loop_profile.max_grad_norm is not None else "",
+        "clipping" if loop_profile.clips else "",
         *dict.fromkeys(type(optimizer).__name__ for optimizer in loop_profile.optimizers),
     ]
     listed = f" ({', '.join(filter(None, own))})" if any(own) else ""
@@ -135,7 +197,7 @@ def _try_out(workload: Workload, hardware: Hardware) -> None:
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        raise UnsupportedError(f"its loss statements fail outside the loop ({cause})") from None
+        raise _UnsupportedError(f"it cannot be replayed ({cause})") from None
 
 
 def _holding(ballast: Tensor, loss_fn: LossFn, model: nn.Module, batch: Any) -> Any:

@@ -1,12 +1,13 @@
-"""Follow a script's loop through two updates: what it does, and where each part is written."""
+"""Follow a script's loop through two updates: what it does, and a recording of each round."""
 
-import functools
+import os
 import sys
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +16,14 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from leanstep._torch import storage_id, unobserved
-from leanstep.core import tracer
+from leanstep.attachment.programs import Call
+from leanstep.attachment.recording import Recording
+from leanstep.core import tracer, trees
 from leanstep.core.errors import UsageError
 from leanstep.core.frames import frame_package
 from leanstep.core.trace import Phase
 from leanstep.targets.script.context import ScriptContext, is_bookkeeping, operands, writes
-from leanstep.targets.script.inputs import Inputs, take_inputs
-from leanstep.targets.script.slicing import Forward, Site, find_forward, user_frames
-from leanstep.targets.syntax import lines_of
-from leanstep.targets.user_code import frames_from
+from leanstep.targets.user_code import frames_from, is_users
 from leanstep.tracing.patching import Interception, intercepted
 from leanstep.tracing.phases import PhaseDetector
 
@@ -33,7 +33,7 @@ _MOST_PASSES = 2048
 _GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _AUTOGRAD = (torch.autograd.grad, torch.autograd.backward)
 _HALF_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_LOOP_LIBRARIES = {"transformers", "trl", "lightning", "pytorch_lightning", "fastai", "ignite", "keras"}
+_TRAINERS = {"transformers": "transformers", "lightning": "lightning", "pytorch_lightning": "lightning"}
 
 
 class Stop(BaseException):
@@ -49,15 +49,12 @@ class LoopProfile:
     passes_per_update: list[int] = field(default_factory=list)
     optimizers: Counter[Optimizer] = field(default_factory=Counter)
     modules: dict[nn.Module, None] = field(default_factory=dict)  # called directly, with gradients
-    sites: dict[str, list[list[Site]]] = field(default_factory=lambda: defaultdict(list))  # stacks, by role
+    others: dict[nn.Module, None] = field(default_factory=dict)  # all that the recorded rounds call
     precision: str | None = None
-    max_grad_norm: float | None = None
-    obstacle: str = ""  # the first thing seen that LeanTrainer cannot do
-    uses_accelerate: bool = False
-    sets_rate_late: bool = False
-    forward: Forward | None = None
-    inputs: Inputs | None = None  # of the largest micro-batch
-    shapes_vary: bool = False
+    clips: bool = False
+    obstacle: str = ""  # the first thing seen that no plan can be attached to
+    library: str = ""  # whose trainer runs the loop
+    batch: Any = None  # replays the largest round
 
 
 class ScriptObserver(PhaseDetector, TorchFunctionMode):
@@ -71,11 +68,10 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         self._built: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: set[Optimizer] = set()  # in this round
         self._stepping: list[tuple[Optimizer, ExitStack]] = []
-        self._forward_sites: set[Site] = set()
-        self._wants_inputs = False
+        self._recording: Recording | None = None
+        self._reads_gradients = ""  # where the script does
         self._weights: dict[Tensor, int] = {}  # and where their data lay
         self._written = False
-        self._rates: list[Any] = []
         self._clears_gradients = False
 
     @property
@@ -114,25 +110,21 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
             return self._context.run(func, args, kwargs)
         if self.depth:
             return func(*args, **kwargs)
-        self._take_inputs()
         with unobserved():
-            if func == _GRAD and self.loop_profile.backward_passes:
-                self._remember("gradients" if self._passes else "spent gradients")
+            if func == _GRAD and self._passes:
+                self._reads_gradients = self._reads_gradients or _users_line()
             elif self._passes and writes(func):
                 written = {_address(tensor) for tensor in operands(args[:1], {})}
                 self._written = self._written or not written.isdisjoint(self._weights.values())
             uses_weights = torch.is_grad_enabled() and _mixes_weights_and_data(func, operands(args, kwargs))
         if uses_weights:  # a forward pass that calls no module
-            self._note_forward_site()
             self._begin_forward()
-        return self._context.run(func, args, kwargs)
+        run = partial(self._context.run, func, args, kwargs)
+        return run() if self._recording is None else self._recording.function(Call(func, args, kwargs), run)
 
     def run_model(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         profile = self.loop_profile
-        with self._context.recording(on=False):
-            self._take_inputs()
         trains = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        self._note_forward_site()  # a frozen teacher's pass belongs in loss_fn too
         if trains:
             self._begin_forward()
             profile.modules[module] = None
@@ -142,7 +134,29 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         evaluates = not trains and (
             self.phase == "setup" or (module in profile.modules and not module.training)
         )
-        return self._context.call(call, module, args, kwargs, evaluates=evaluates, passes=self._passes)
+        run = partial(
+            self._context.call, call, module, args, kwargs, evaluates=evaluates, passes=self._passes
+        )
+        if evaluates and self._recording is not None and not self._step_is_open:
+            self._recording.stop()
+        if not evaluates:
+            self._record()  # a frozen teacher's pass may come first
+        return run() if self._recording is None else self._recording.call(Call(module, args, kwargs), run)
+
+    def _record(self) -> None:
+        """Begin the recording of a round, unless that is under way."""
+        if self._recording is None or self._recording.has_ended:
+            self._keep_recording()
+            self._recording = Recording(self._context.clone)
+
+    def _keep_recording(self) -> None:
+        recording, profile, self._recording = self._recording, self.loop_profile, None
+        if recording is not None and recording.has_backward:
+            with unobserved():
+                batch = recording.batch(gradients=not self._clears_gradients)
+                if profile.batch is None or _largest(batch) >= _largest(profile.batch):
+                    profile.batch = batch
+            profile.others |= dict.fromkeys(recording.modules())
 
     def _begin_forward(self) -> None:
         if self.done:
@@ -154,49 +168,15 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
             self._step_is_open = True
             self._clears_gradients = all(weight.grad is None for weight in self._weights)
             tracer.note("step")
+            self._record()
         self.enter("forward")
-        self._rates = self._learning_rates()
-
-    def _note_forward_site(self) -> None:
-        if not self.loop_profile.backward_passes:
-            self._forward_sites.update(map(Site.of, user_frames(sys._getframe())))
 
     def enter(self, phase: Phase) -> None:
         super().enter(phase)
         tracer.note("phase", phase)
 
-    def _learning_rates(self) -> list[Any]:
-        rates = (group.get("lr") for optimizer in self._built for group in optimizer.param_groups)
-        return [rate for rate in rates if isinstance(rate, int | float)]
-
-    def _remember(self, role: str) -> list[Site]:
-        stack = [Site.of(frame) for frame in user_frames(sys._getframe())]
-        if stack and stack not in self.loop_profile.sites[role]:
-            self.loop_profile.sites[role].append(stack)
-        return stack
-
     def _object(self, reason: str) -> None:
         self.loop_profile.obstacle = self.loop_profile.obstacle or reason
-
-    def _take_inputs(self) -> None:
-        loop_profile, forward = self.loop_profile, self.loop_profile.forward
-        if not self._wants_inputs or forward is None:
-            return
-        frames = user_frames(sys._getframe())
-        while frames and frames[0].f_code is not forward.site.code:
-            frames.pop(0)
-        if not frames or frames[0].f_lineno not in lines_of(forward.start):
-            return
-        self._wants_inputs = False
-        with unobserved():
-            try:
-                inputs = take_inputs(forward, frames, self._context.clone)
-            except Exception as error:  # the script must not see our failure
-                return self._object(f"its batch could not be told from its other variables ({error!r})")
-            before = loop_profile.inputs.shapes if loop_profile.inputs else inputs.shapes
-            loop_profile.shapes_vary = loop_profile.shapes_vary or inputs.shapes != before
-            if sum(shape.numel() for shape in inputs.shapes) >= sum(shape.numel() for shape in before):
-                loop_profile.inputs = inputs
 
     def is_backward_pass(self, inputs: Sequence[Any] | None, create_graph: bool) -> bool:
         if self.depth or inputs is None:
@@ -208,10 +188,8 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
     def before_backward(self, outputs: Sequence[Tensor]) -> None:
         if not self._step_is_open:
             self._begin_forward()
-        self._remember("backward")
         if not self.loop_profile.backward_passes:
-            with unobserved():
-                self._read_source()
+            self._find_libraries()
         if self._passes < 2:
             for leaf in _leaves(outputs):
                 self._weights[tracer.label(leaf, "parameters")] = _address(leaf)
@@ -220,72 +198,42 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
     def after_backward(self) -> None:
         self.loop_profile.backward_passes += 1
         self._passes += 1
-        self._wants_inputs = True
         if self._passes > _MOST_PASSES:
             raise UsageError(
                 f"The script called backward() {_MOST_PASSES} times and changed no weight. "
                 "leanstep watches two updates: check that it calls optimizer.step()."
             )
 
-    def _read_source(self) -> None:
-        frame = sys._getframe(1)  # not our own, which would hold itself and so the script's tensors
-        self.loop_profile.forward = find_forward(user_frames(frame), self._forward_sites)
-        packages = list(map(frame_package, frames_from(frame)))
-        self.loop_profile.uses_accelerate = "accelerate" in packages
-        if self.loop_profile.uses_accelerate:
-            self._follow_accelerate(sys.modules["accelerate"])
-        if self.loop_profile.forward is None:
-            library = next((name for name in packages if name in _LOOP_LIBRARIES), None)
-            self._object(
-                f"its loop is inside {library}"
-                if library
-                else "no one function of it runs both the model and backward()"
-            )
-
-    def _follow_accelerate(self, accelerate: Any) -> None:
-        """Read accelerate's precision and follow its clipping, both of which it does with code of its own."""
-
-        def clip(real: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._clip(functools.partial(real, accelerator), *args, **kwargs)
-
-        self._undo.enter_context(intercepted([(accelerate.Accelerator, "clip_grad_norm_", clip)]))
-        if (precision := accelerate.state.AcceleratorState().mixed_precision) in _HALF_TYPES.values():
-            self.loop_profile.precision = precision
+    def _find_libraries(self) -> None:
+        # Not our own frame, which would hold itself and so the script's tensors.
+        packages = list(map(frame_package, frames_from(sys._getframe(1))))
+        self.loop_profile.library = next((_TRAINERS[name] for name in packages if name in _TRAINERS), "")
+        if "accelerate" in packages:  # whose autocast is inside the model's forward
+            precision = sys.modules["accelerate"].state.AcceleratorState().mixed_precision
+            self.loop_profile.precision = precision if precision in _HALF_TYPES.values() else None
 
     def _build(self, real: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         real(optimizer, *args, **kwargs)
         self._built.add(optimizer)
 
     def _plumbing(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.depth and self.phase != "setup":
-            self._remember("plumbing")
         with self.inside():
             return real(*args, **kwargs)
 
-    def _clip(
-        self, real: Callable[..., Any], parameters: Any, max_norm: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _clip(self, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.depth:
-            return real(parameters, max_norm, *args, **kwargs)
-        loop_profile = self.loop_profile
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            return real(*args, **kwargs)
         with self.inside():
             self.enter("optimizer")
-            covers_all = {w for w in self._weights if isinstance(w, nn.Parameter)} <= set(parameters)
-            if covers_all and float(kwargs.get("norm_type", args[0] if args else 2)) == 2:
-                loop_profile.max_grad_norm = float(max_norm)
-                self._remember("clip")
-            else:
-                self._remember("gradients")
-            return real(parameters, max_norm, *args, **kwargs)
+            self.loop_profile.clips = True
+            return real(*args, **kwargs)
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         if not self.depth:
-            self._remember("update")
-            if has_closure:
-                self._object(f"it passes a closure to {type(optimizer).__name__}.step()")
+            if isinstance(optimizer, torch.optim.LBFGS):
+                self._object("LBFGS changes the weights between the calls of its closure")
+            if has_closure:  # which runs the passes first
                 return
-            self.loop_profile.sets_rate_late = self._rates != self._learning_rates()
             self.enter("optimizer")
         scope = ExitStack()
         scope.enter_context(self.inside())
@@ -313,7 +261,7 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
 
     def _end_manual_update(self) -> None:
         if self._passes and (self._written or any(_address(w) != old for w, old in self._weights.items())):
-            where = next((f" ({stack[0]})" for stack in self.loop_profile.sites["gradients"]), "")
+            where = self._reads_gradients and f" ({self._reads_gradients})"
             self._object(f"it updates the weights by hand{where}, with no torch.optim optimizer")
             self._context.adopt(self.loop_profile.modules, None)
             self._count_passes()
@@ -328,12 +276,24 @@ class ScriptObserver(PhaseDetector, TorchFunctionMode):
         self.loop_profile.updates += 1
         self._step_is_open = False
         self._stepped.clear()
+        if self._recording is not None:
+            self._recording.end_round()
         if self.done:
+            self._keep_recording()
             if self._clears_gradients:  # as the script was about to
                 for weight in self._weights:
                     weight.grad = None
             self._context.close()
             raise Stop
+
+
+def _largest(batch: Any) -> int:
+    return max(map(Tensor.numel, trees.tensors_in(batch)), default=0)
+
+
+def _users_line() -> str:
+    frame = next(filter(is_users, frames_from(sys._getframe(1))), None)
+    return "" if frame is None else f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def _address(tensor: Tensor) -> int:

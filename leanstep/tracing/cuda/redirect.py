@@ -1,5 +1,6 @@
 """Sends whatever names CUDA to the CPU, which stands in for it."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -87,6 +88,16 @@ def cuda_redirected(host: Host | None) -> Iterator[None]:
             device_type, dtype = "cpu", dtype or (None if is_nested else torch.float16)
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
+    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
+    twins: list[Any] = []
+
+    def enter_on_cpu(self: Any) -> Any:
+        """For one that was made before the simulation, as accelerate's and a decorator's are."""
+        twins.append(twin := copy.copy(self))
+        twin.device = "cpu" if twin.device == "cuda" else twin.device
+        enter(twin)
+        return self
+
     def backward_in_mode(*args: Any, **kwargs: Any) -> Any:
         """Enter the mode again: torch leaves function modes in backward, but recomputation needs this one."""
         with ExitStack() as stack:
@@ -96,6 +107,8 @@ def cuda_redirected(host: Host | None) -> Iterator[None]:
 
     with (
         patched_in_thread(torch.autocast, "__init__", autocast_on_cpu),
+        patched_in_thread(torch.autocast, "__enter__", enter_on_cpu),
+        patched_in_thread(torch.autocast, "__exit__", lambda self, *error: leave(twins.pop(), *error)),
         patched_in_thread(torch, "is_autocast_enabled", _for_the_cpu(torch.is_autocast_enabled)),
         patched_in_thread(torch, "get_autocast_dtype", _for_the_cpu(torch.get_autocast_dtype)),
         patched_in_thread(*_torch.BACKWARD_ENTRY, backward_in_mode),

@@ -4,11 +4,14 @@ import re
 import pytest
 import torch
 
+import leanstep
 from leanstep.backends.cards import CARDS_VARIABLE, all_cards, find_card
 from leanstep.backends.host import available_host_bytes, total_host_bytes
 from leanstep.backends.present import detect
 from leanstep.core.errors import UsageError
 from leanstep.units import GIB
+from tests import models
+from tests.plain import sgd
 
 
 @pytest.mark.parametrize(
@@ -154,3 +157,19 @@ def test_host_memory_honours_the_control_group(tmp_path, group, folder, files):
     with (limits / "memory.stat").open("a") as statistics:
         statistics.write(f"{files[2].replace('inactive', 'active')} {GIB}\n")
     assert available_host_bytes(tmp_path) == 7 * GIB
+
+
+def test_an_autocast_that_was_made_earlier_counts_on_a_card():
+    early = torch.autocast("cpu", torch.bfloat16)
+    early.device = "cuda"  # as it would be where there is a card
+
+    def peak(scope):
+        def loss_fn(model, batch):
+            with scope():
+                return models.classify(model, batch)
+
+        model = models.tower(64)
+        report = leanstep.plan(model, sgd(model), loss_fn, models.labelled(8192, 64)(0), gpu="a100")
+        return report.baseline.peak_allocated_bytes
+
+    assert peak(lambda: early) == peak(lambda: torch.autocast("cuda", torch.bfloat16))

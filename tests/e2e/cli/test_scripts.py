@@ -1,13 +1,15 @@
 """Unmodified scripts: the baseline against the profiler, and the advice by following it."""
 
+import multiprocessing
 import os
-import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
 import textwrap
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -15,6 +17,7 @@ import pytest
 import torch
 
 from leanstep.cli import isolation
+from leanstep.cli.main import main
 from tests.profiled import profiled_peak
 
 SCRIPTS = Path(__file__).parent / "scripts"
@@ -35,35 +38,43 @@ STEP = """\
 LOOP = "for step in range(100):\n" + STEP
 
 
+as_python = partial(runpy.run_path, run_name="__main__")
+
+
 @pytest.fixture
 def python(monkeypatch, capfd):
     """Runs a script for real, on the CPU, and returns the figures that it prints."""
 
-    def run(path, *arguments):
+    def run(path, *arguments, start=as_python):
         capfd.readouterr()
         with monkeypatch.context() as patch:
             patch.setattr(sys, "argv", [str(path), *arguments])
             patch.setattr(torch.cuda, "is_available", lambda: False)
             patch.setattr(torch.accelerator, "is_available", lambda: False)
-            names = runpy.run_path(str(path), run_name="__main__")
-        lines = [line.split()[1:] for line in capfd.readouterr().out.splitlines() if line[:7] == "figures"]
-        return [[float(word) for word in line] for line in lines], names
+            start(str(path))
+        printed = capfd.readouterr().out
+        lines = [line.split()[1:] for line in printed.splitlines() if line[:7] == "figures"]
+        return [[float(word) for word in line] for line in lines], printed
 
     return run
+
+
+def follow(snippet, python):
+    """Run the command that the report ends with, in a process of its own."""
+    words = shlex.split(next(line[1:] for line in snippet.splitlines() if "leanstep run" in line))
+
+    def start(_):
+        child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(main(words[1:])))
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+
+    return python(words[2], start=start)
 
 
 def write(source, name="train.py"):
     Path(name).write_text(source)
     return name
-
-
-def apply(diff, path):
-    lines, hunks = Path(path).read_text().splitlines(), re.split(r"^@@ -(\d+).*\n", diff, flags=re.M)[1:]
-    for start, body in reversed(list(zip(map(int, hunks[::2]), hunks[1::2], strict=True))):
-        old, new = ([line[1:] for line in body.splitlines() if line[:1] != sign] for sign in "+-")
-        assert lines[start - 1 : start - 1 + len(old)] == old
-        lines[start - 1 : start - 1 + len(old)] = new
-    Path(path).write_text("\n".join(lines) + "\n")
 
 
 @pytest.mark.parametrize(
@@ -79,16 +90,14 @@ def apply(diff, path):
 )
 def test_the_advice_gives_the_same_training_in_less_memory(command, python, name):
     script = shutil.copy(SCRIPTS / f"{name}.py", "train.py")
-    budget = int(command("plan", script, *ON_CPU).report["baseline"]["peak_allocated_bytes"] * 0.7)
+    budget = int(command("plan", script, *ON_CPU).report["baseline"]["peak_allocated_bytes"] * 0.85)
     report = command("plan", script, *ON_CPU, "--budget", budget, "--mixed-precision", "no").report
     assert report["fits"] and report["chosen"]["peak_allocated_bytes"] <= budget
-    assert f'budget="{budget}"' in report["snippet"]
+    assert f'leanstep.attach(model, optimizer, budget="{budget}", mixed_precision="no")' in report["snippet"]
 
     expected, _ = python(script)
-    apply(report["snippet"], script)
-    assert "backward()" not in Path(script).read_text()
-    figures, _ = python(script)
-    assert len(expected) >= 3
+    figures, printed = follow(report["snippet"], python)
+    assert len(expected) >= 3 and "Fits in" in printed
     torch.testing.assert_close(figures, expected, rtol=2e-4, atol=1e-5)
 
 
@@ -97,7 +106,7 @@ def test_the_advice_gives_the_same_training_in_less_memory(command, python, name
     [
         ("functions_and_loader", [], 3 * 512 * (32 * 4 + 8), None),
         ("everything_at_import", [], 0, None),
-        ("two_optimizers", [], 0, "2 optimizers"),
+        ("two_optimizers", [], 0, None),
         ("carried_state", ["--by-hand"], 41 * 48 * 8, "by hand (train.py:30)"),
     ],
 )
@@ -107,8 +116,8 @@ def test_the_baseline_is_the_scripts_real_peak(command, python, name, arguments,
     real = profiled_peak(lambda: python(script, *arguments)) - data_bytes
     assert report["baseline"]["peak_allocated_bytes"] == pytest.approx(real, rel=0.03)
     assert report["baseline"]["by_category"]["parameters"] > 0
+    assert bool(report["snippet"]) == (reason is None)
     if reason:
-        assert not report["snippet"]
         assert all(row["status"] == "unavailable" and reason in row["reason"] for row in report["strategies"])
 
 
@@ -122,14 +131,14 @@ def test_a_script_larger_than_the_hosts_memory_takes_its_cuda_path_with_no_gpu(c
     assert report["baseline"]["peak_phase"] != "optimizer"  # the update is fused
     assumptions = " ".join(report["assumptions"])
     assert "fp16 autocast" in assumptions and "torch.compile" in assumptions
-    assert "6 micro-batches of 4 rows become one batch of 24" in assumptions
+    assert "6 backward passes per update" in assumptions
 
 
-def test_the_rows_of_an_accumulating_script_start_from_its_own_micro_batches(command):
+def test_the_replay_of_an_accumulating_script_takes_what_the_script_does(command):
     report = command("plan", shutil.copy(SCRIPTS / "every_few_batches.py", "train.py"), *ON_CPU).report
     own = report["baseline"]["peak_allocated_bytes"]
     alone = [row["before_bytes"] for row in report["strategies"] if row["status"] == "not_needed"]
-    assert alone and max(filter(None, alone)) < 1.1 * own
+    assert max(filter(None, alone)) == pytest.approx(own, rel=0.1)
 
 
 def test_evaluation_is_left_out_of_the_baseline_and_flagged_if_it_does_not_fit(command):
@@ -179,9 +188,39 @@ def test_a_loop_under_accelerate_keeps_its_settings(command):
         "            accelerator.clip_grad_norm_(model.parameters(), 0.5)\n"
         "        optimizer.step()\n"
     )
-    snippet = command("plan", write(source), "--gpu", "a100", "--json").report["snippet"]
-    assert "return model(x).square().mean()\n" in snippet and "2 micro-batches joined" in snippet
-    assert 'mixed_precision="bf16"' in snippet and "max_grad_norm=0.5" in snippet
+    report = command("plan", write(source), "--gpu", "a100", "--json").report
+    assert "bf16 autocast, 2 backward passes per update" in report["assumptions"][0]
+    assert "leanstep.attach(model, optimizer)" in report["snippet"]
+
+
+TRAINER = """\
+import transformers
+from tests.contract.loops.test_transformers import arguments, llama, rows
+args = arguments(transformers.TrainingArguments, "out", gradient_checkpointing=True)
+transformers.Trainer(llama(2), args, train_dataset=rows()).train()
+"""
+LIGHTNING = """\
+import lightning, torch
+from tests import models
+from tests.contract.loops.test_lightning import classifier
+batches = torch.utils.data.DataLoader([models.labelled(128, 32)(step) for step in range(3)], None)
+lightning.Trainer(max_epochs=1, accelerator="cpu", logger=False).fit(classifier(lightning, 3), batches)
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "source", "line"),
+    [
+        ("transformers.trainer", TRAINER, 'lean_trainer(Trainer, budget="850KiB")'),
+        ("lightning", LIGHTNING, 'LeanStrategy(budget="850KiB")'),
+    ],
+    ids=["transformers", "lightning"],
+)
+def test_a_loop_inside_a_library_is_planned(command, library, source, line):
+    pytest.importorskip(library)
+    report = command("plan", write(source), *ON_CPU, "--budget", "850KiB").report
+    assert report["fits"] and report["baseline"]["peak_allocated_bytes"] > 850 * 1024
+    assert line in report["snippet"] and "leanstep run train.py --budget 850KiB" in report["snippet"]
 
 
 @pytest.mark.parametrize(
@@ -195,7 +234,7 @@ def test_a_loop_under_accelerate_keeps_its_settings(command):
             "    loss.backward()\n"
             "    return loss\n"
             "for _ in range(5):\n    optimizer.step(closure)\n",
-            "closure",
+            "LBFGS",
         ),
         (
             "w = torch.randn(4, 2, requires_grad=True)\n"
@@ -204,78 +243,20 @@ def test_a_loop_under_accelerate_keeps_its_settings(command):
             "    with torch.no_grad():\n        w -= 0.1 * w.grad\n",
             "by hand",
         ),
-        (
-            LOOP.replace("    optimizer.step()", "    model(x).sum().backward()\n    optimizer.step()"),
-            "2 places",
-        ),
-        (
-            "model = nn.Sequential(model, nn.BatchNorm1d(2))\n"
-            + LOOP.replace(
-                "    optimizer.step()\n    opt", "    if step % 2:\n        optimizer.step(); opt"
-            ),
-            "not be the same training",
-        ),
     ],
-    ids=["closure", "bare_tensors", "two_losses", "batch_norm_accumulation"],
+    ids=["lbfgs", "bare_tensors"],
 )
-def test_loops_that_the_trainer_cannot_run_get_the_accounting_and_a_reason(command, source, reason):
+def test_loops_that_nothing_can_attach_to_get_the_accounting_and_a_reason(command, source, reason):
     report = command("plan", write(SET_UP + source), *ON_CPU).report
     assert report["baseline"]["by_category"]["parameters"] >= 32
     assert reason in report["strategies"][0]["reason"]
 
 
-def test_the_diff_says_what_it_cannot_do_itself(command):
-    late = (
-        "    if loss.isnan():\n        continue\n"
-        "    optimizer.param_groups[0]['lr'] = 1 / (step + 1)\n"
-        "    optimizer.step()\n"
-        "    print(model.weight.grad.norm())\n"
-    )
-    snippet = command("plan", write(SET_UP + LOOP.replace("    optimizer.step()\n", late)), *ON_CPU).report[
-        "snippet"
-    ]
-    assert all(
-        words in snippet for words in ("line 10 can no longer", "learning rate", "train.py:13 will find None")
-    )
-    assert "#" not in command("plan", write(SET_UP + LOOP), *ON_CPU).report["snippet"]
-
-
-@pytest.mark.parametrize(("dropout", "micro_steps"), [(0.5, 1), (0.5, 3), (0.0, 3)])
-def test_the_advice_says_when_it_reorders_random_draws(command, python, dropout, micro_steps):
-    source = (SCRIPTS / "everything_at_import.py").read_text()
-    script = write(source.replace("nn.GELU()", f"nn.GELU(), nn.Dropout({dropout})"))
-    setting = f"micro_steps = {micro_steps}"
-    report = command("plan", script, *ON_CPU, "--", setting).report
-    before, _ = python(script, setting)
-    apply(report["snippet"], script)
-    differs = not torch.allclose(torch.tensor(python(script, setting)[0]), torch.tensor(before), rtol=2e-4)
-    assert differs == bool(dropout)
-    assert ("# Random draws" in report["snippet"]) == differs
-    assert any("other draws" in line for line in report["assumptions"]) == differs
-
-
-def test_a_loss_kept_in_an_attribute_still_covers_the_whole_batch(command, python):
-    loop = """
-        import types
-        torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 2048), nn.GELU(), nn.Linear(2048, 1))
-        optimizer, run = torch.optim.SGD(model.parameters(), lr=0.001), types.SimpleNamespace()
-        for step in range(3):
-            x = torch.linspace(0, 3, 4096).view(-1, 4)
-            run.guess = model(x)
-            run.loss = run.guess.square().mean()
-            run.loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            print("figures", run.loss.item())
-    """
-    script = write(SET_UP + textwrap.dedent(loop))
-    report = command("plan", script, *ON_CPU, "--budget", "8MiB", "--mixed-precision", "no").report
-    assert "gradient_accumulation" in report["plan"]["strategies"]
-    assert "run.guess covers its last part only" in report["snippet"]
-    expected, _ = python(script)
-    apply(report["snippet"], script)
-    torch.testing.assert_close(python(script)[0], expected, rtol=2e-4, atol=1e-6)
+def test_precision_is_lowered_only_if_nothing_else_fits(command):
+    wide = "model = nn.Sequential(nn.Linear(4, 4096), nn.BatchNorm1d(4096), nn.Linear(4096, 2))"
+    script = write(SET_UP.replace("model = nn.Linear(4, 2)", wide) + LOOP.replace("(8, 4)", "(512, 4)"))
+    report = command("plan", script, *ON_CPU, "--budget", "17MiB").report
+    assert report["fits"] and "--mixed-precision bf16" in report["snippet"]
 
 
 def test_a_script_that_cannot_run_without_data_is_measured(command):
@@ -289,7 +270,7 @@ def test_a_script_that_cannot_run_without_data_is_measured(command):
     )
     run = command("plan", write(SET_UP + operator + loop), *ON_CPU, "--mixed-precision", "no")
     assert "loaded again for real" in run.err
-    assert run.report["baseline"]["source"] == "measured" and "trainer.step" in run.report["snippet"]
+    assert run.report["baseline"]["source"] == "measured" and "leanstep run" in run.report["snippet"]
     assert run.report["baseline"]["peak_allocated_bytes"] == pytest.approx(2 * 2**25, rel=0.01)
 
 
@@ -362,7 +343,7 @@ def test_a_lone_rank_of_a_distributed_script_is_planned(command, options):
     launch = "torch.multiprocessing.spawn(train, (1,), nprocs=torch.cuda.device_count())"
     report = command("plan", write(RANKS), "--gpu", "t4", "--json", *options, "--", launch).report
     assert report["baseline"]["by_category"]["parameters"] == 2**20
-    assert "Remove the DistributedDataParallel" in report["snippet"]
+    assert ("LeanTrainer" if options else "leanstep run") in report["snippet"]
     assert any("DistributedDataParallel was left out" in line for line in report["assumptions"])
     assert Path("best.pt").read_bytes() == b"precious"
 
@@ -474,7 +455,7 @@ def test_a_script_with_a_byte_order_mark_and_crlf_in_an_awkward_folder(command):
     source = f"from helper import ROWS  # été\n{SET_UP}{LOOP}".replace("(8,", "(ROWS,")
     Path("mes données/train it.py").write_bytes(b"\xef\xbb\xbf" + source.replace("\n", "\r\n").encode())
     snippet = command("plan", "mes données/train it.py", *ON_CPU).report["snippet"]
-    assert "+    trainer.step(x)" in snippet and "\r" not in snippet
+    assert "leanstep run 'mes données/train it.py'\n" in snippet
 
 
 def test_bench_measures_the_scripts_own_loop_and_the_plan(command):

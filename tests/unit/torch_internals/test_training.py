@@ -273,3 +273,36 @@ def test_active_modes_are_listed_and_new_hooks_are_counted():
         modes = _torch.function_modes(), _torch.dispatch_modes()
     assert modes == ([function_mode], [dispatch_mode])
     assert _torch.hooks_registered() == before + 1
+
+
+def test_a_loops_scopes_can_be_stepped_out_of_and_modes_set_aside():
+    with torch.autocast("cpu"), torch.no_grad(), torch.autograd.graph.save_on_cpu():
+        with _torch.outside_scopes():
+            assert torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+            assert not _torch.saved_tensor_hooks() and torch.autocast_increment_nesting() == 1
+            torch.autocast_decrement_nesting()
+        assert torch.is_autocast_enabled("cpu") and _torch.saved_tensor_hooks()
+    outer = BaseTorchFunctionMode()
+    with BaseTorchFunctionMode() as inner:
+        _torch.add_outermost_mode(outer)
+        assert _torch.function_modes() == [outer, inner]
+    _torch.remove_mode(outer)
+    assert not _torch.function_modes()
+
+
+def test_a_backward_pass_tells_its_leaves_and_whether_it_keeps_its_graph():
+    weight, kept = torch.ones(2, requires_grad=True), []
+    loss = weight.square().sum()
+    loss.grad_fn.register_prehook(lambda _: kept.append(_torch.backward_keeps_graph()))
+    assert [id(leaf) for leaf in _torch.graph_leaves([loss])] == [id(weight)]
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert kept == [True, False]
+
+
+def test_clipping_asks_for_the_total_norm_and_a_move_is_parsed():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.ones(2)
+    with _torch.patched(*_torch.TOTAL_NORM_ENTRIES[0], lambda *_: torch.tensor(7.0)):
+        assert nn.utils.clip_grad_norm_(weight, 1.0) == 7
+    assert _torch.parse_to("cuda:1", torch.half) == (torch.device("cuda:1"), torch.half)
