@@ -139,14 +139,18 @@ class Reach:
 
     def _enter_used(self) -> None:
         """Enter the attributes of tensors, files and optimizers, where the code could be changing them."""
-        for tensor, name in (*self.weights.items(), *self.tensors.items()) if self.sets_attributes else ():
-            if type(tensor) in (Tensor, nn.Parameter):
+        # A block may only read what the rest of the step sets.
+        is_open = self.sets_attributes or not self.names.isdisjoint(("getattr", "hasattr"))
+        for tensor, name in (*self.weights.items(), *self.tensors.items()) if self.has_users_code else ():
+            if type(tensor) in (Tensor, nn.Parameter) and (
+                is_open or not self.names.isdisjoint(vars(tensor))
+            ):
                 self._add(f"{name}.", vars(tensor), _DEEPEST - 1)
         for name, value, depth in self._waiting:
             if isinstance(value, io.IOBase):
                 if not _READS.isdisjoint(self.names) and _is_input(value):
                     self._holder(f"{name}.", Position(value), depth)
-            elif "step" in self.names or self.sets_attributes or "param_groups" in self._stored:
+            elif self.has_users_code:
                 groups = getattr(value, "param_groups", ())
                 self.dicts.append(vars(value))
                 self.labels[id(vars(value))] = f"{name}."

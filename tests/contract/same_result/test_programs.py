@@ -1,6 +1,7 @@
 """Random programs that change as they train. benchmarks/random_programs.py runs thousands."""
 
 import pytest
+from torch.optim import SGD
 
 from tests.programs import hooks, losses, state
 from tests.programs.compare import BLOCKS, SPLIT, Outcome, Recipe, check
@@ -85,6 +86,12 @@ def test_the_gradient_of_an_input_is_the_whole_batchs(monkeypatch, other):
     monkeypatch.setattr(losses, "REDUCTIONS", [losses.REDUCTIONS[10]])
     twists = starting(other, 2), starting(losses.gradient_of_the_input, 1)
     assert check(Recipe(0, twists, SPLIT, None, False, 3)).verdict == "same"
+
+
+@pytest.mark.parametrize("owner", [lambda block: block.up.bias, lambda block: SGD(block.parameters())])
+def test_a_block_reads_an_attribute_that_the_loss_switches(monkeypatch, owner):
+    monkeypatch.setattr(state, "PLACES", [lambda block: state.in_attribute(owner(block))])
+    assert_same(state.switch_between_passes, BLOCKS, 3)
 
 
 def test_a_wrong_update_is_found(monkeypatch):
