@@ -39,6 +39,11 @@ _NOISE_LEEWAY, _MOST_NOISE = 1.5, 0.25
 
 
 def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | Failure:
+    with warnings.catch_warnings(action="ignore"):  # they would be about the samples
+        return _verify(planner, decision, batch)
+
+
+def _verify(planner: Planner, decision: Decision, batch: Any) -> Verification | Failure:
     if claims(decision.plan, Resource.OPERATORS):
         result = verify(planner, replace(decision, plan=without(decision.plan, Resource.OPERATORS)), batch)
         note = " The compiled code itself was not compared."
@@ -53,9 +58,7 @@ def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | F
     try:
         for check in _checks(planner, decision, batch, planner.backend):
             try:
-                with warnings.catch_warnings(action="ignore"):  # they would be about the sample
-                    found = check.run()
-                if found is not None:
+                if (found := check.run()) is not None:
                     return found
                 obstacle = "the plain step's gradients on the sample are zero or not finite"
             except _ReferenceFailed as failure:

@@ -90,6 +90,8 @@ class Hooks:
         self.after_loss: list[Callable[[Any], Any]] = []
         self.before_own_update: list[Callable[[], None]] = []  # of a loop, which may still hold stand-ins
         self.wrappers: dict[Block, list[Wrapper]] = {}
+        self.layer = min(Layer)  # of the strategy that is being applied
+        self.layers: dict[Wrapper, Layer] = {}
         self.has_modes = False  # something sees every operator
         self.autocast: Scope = nullcontext  # the one of `around_forward` that the user's code can tell
         self.keeps_graphs = False  # in the backend's pool, from one step to the next
@@ -107,6 +109,7 @@ class Hooks:
 
     def wrap(self, block: Block, wrapper: Wrapper) -> None:
         self.wrappers.setdefault(block, []).append(wrapper)
+        self.layers[wrapper] = self.layer
 
     def assume(self, strategy: str, what: str, observe: Callable[[], Any]) -> None:
         """Have each step check that something is still as it was when the plan was made."""

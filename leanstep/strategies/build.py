@@ -42,6 +42,7 @@ def build_hooks(workload: Workload, plan: Plan, analysis: Analysis, backend: Bac
 def _apply(strategy: Strategy, hooks: Hooks, analysis: Analysis) -> None:
     """Apply it, with the checks that go with wrapping a block or with updating in parts."""
     wrapped, in_parts = set(hooks.wrappers), hooks.update.in_parts
+    hooks.layer = strategy.layer
     strategy.apply(hooks, analysis)
     if blocks := [block for block in hooks.wrappers if block not in wrapped]:
         hooks.assume(strategy.name, "the blocks' forward methods", weakly(Hooks.own_forwards, hooks, blocks))

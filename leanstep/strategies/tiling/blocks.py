@@ -14,7 +14,7 @@ from leanstep import _torch
 from leanstep.core import trees
 from leanstep.distributed.units import ShardedRanks
 from leanstep.runtime.blocks import Block, Forward
-from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.recomputation.blocks import is_recomputed
 from leanstep.strategies.tiling.deferred import deferred_in
 from leanstep.strategies.tiling.scope import Scope, Tiler, settled
@@ -23,32 +23,43 @@ WIDENING = 4  # a block whose output is this many times its input ends in someth
 
 
 def wrap_blocks(
-    hooks: Hooks, tiler: Tiler, blocks: Collection[Block], compiled: Collection[Block], *, across: bool
+    hooks: Hooks,
+    tiler: Tiler,
+    blocks: Collection[Block],
+    heads: Collection[Block],
+    compiled: Collection[Block],
+    *,
+    across: bool,
 ) -> None:
     """A region ends with each of the model's `blocks`, unless it goes `across` them.
 
-    Where it goes on, a block whose input is put off joins it, in place of the block's other wrappers.
+    Where it goes on, a block whose input is put off joins it, and is neither recomputed nor offloaded.
+    Nor are the `heads`, which would otherwise return their wide results whole.
     """
     units = hooks.reducer.units if isinstance(hooks.reducer, ShardedRanks) else ()
     sharded = {Block(unit.name, unit.module) for unit in units if unit.module is not None}
     for block in {*hooks.wrappers, *sharded, *(() if across else blocks)}:
         wrappers = hooks.wrappers.setdefault(block, [])
+        own = sum(hooks.layers[wrapper] < Layer.WEIGHTS for wrapper in wrappers)  # these change what runs
         weights = (p for module in block.modules() for p in module.parameters(recurse=False))
         moves = block in sharded or not hooks.placement.weights_on_host.isdisjoint(weights)
+        if block in heads and not moves and block not in compiled:
+            del wrappers[own:]
+            continue
         is_closed = moves or block in compiled or is_recomputed(hooks, block)
-        can_join = across or not (block in blocks or block in compiled)
-        edges = _Edges(tiler, is_closed=is_closed, can_join=can_join and not moves, is_part=not across)
+        can_join = (across or not (block in blocks or block in compiled)) and not moves
+        edges = _Edges(tiler, is_closed=is_closed, can_join=can_join, is_part=not across)
         if block in compiled:
             wrappers[:1] = [edges.remember, wrappers[0], lambda forward: partial(_without_scope, forward)]
         else:
-            wrappers[:0] = [edges.remember, edges.inner]
+            wrappers[:own] = [*wrappers[:own], edges.remember, edges.inner]
         wrappers.append(edges.outer)
         if block in blocks and not (across or is_closed):
             wrappers.append(lambda forward: partial(_ending_regions, forward))
 
 
 class _Edges:
-    """The innermost and the outermost wrapper of one block."""
+    """The wrappers inside and around those that recompute, move or offload one block."""
 
     def __init__(self, tiler: Tiler, *, is_closed: bool, can_join: bool, is_part: bool) -> None:
         self._tiler, self._is_closed, self._can_join = tiler, is_closed, can_join

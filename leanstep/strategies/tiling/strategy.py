@@ -15,6 +15,7 @@ from leanstep.backends.backend import size_of
 from leanstep.core import trees
 from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
+from leanstep.runtime.blocks import Block
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected
@@ -120,7 +121,8 @@ class Tiling(Strategy):
         hooks.after_loss.append(tiler.finish)
         hooks.has_modes = True
         compiled = compiled_blocks(analysis) if Resource.OPERATORS in hooks.claims else ()
-        wrap_blocks(hooks, tiler, analysis.blocks, compiled, across=bool(self.across_blocks))
+        heads = {block for block in analysis.blocks if _is_head(analysis, block)}
+        wrap_blocks(hooks, tiler, analysis.blocks, heads, compiled, across=bool(self.across_blocks))
 
     def for_sample(self, sample: Any, analysis: Analysis) -> Self:
         share = trees.elements(sample) / max(trees.elements(analysis.workload.batch), 1)
@@ -177,16 +179,20 @@ def _has_many_whole_rows(analysis: Analysis) -> bool:
     return not analysis.profile.buffers_changed and _rows(analysis) >= _FEWEST_ROWS
 
 
+def _is_head(analysis: Analysis, block: Block) -> bool:
+    """Whether its result is far larger than its input, and than its weights."""
+    partitioner, sizes = analysis.partitioner, analysis.profile.sizes
+    for call in partitioner.calls_of(block):
+        taken = max((sizes.get(storage, 0) for storage in call.inputs), default=0)
+        if 0 < WIDENING * taken <= sizes.get(call.output, 0):
+            return sizes[call.output] >= sum(map(size_of, partitioner.own_weights(block)))
+    return False
+
+
 def _weights_of_heads(analysis: Analysis) -> list[Tensor]:
-    """A streamed block returns its result whole, which for a head is far larger than its weights."""
-    partitioner, sizes, found = analysis.partitioner, analysis.profile.sizes, []
-    for block in partitioner.weight_blocks():
-        weights = partitioner.own_weights(block)
-        for call in partitioner.calls_of(block):
-            taken = max((sizes.get(storage, 0) for storage in call.inputs), default=0)
-            if taken and sizes.get(call.output, 0) >= max(WIDENING * taken, sum(map(size_of, weights))):
-                found += weights
-    return found
+    """A streamed block would return its result whole."""
+    heads = filter(partial(_is_head, analysis), analysis.partitioner.weight_blocks())
+    return [weight for block in heads for weight in analysis.partitioner.own_weights(block)]
 
 
 def _seen(analysis: Analysis) -> dict[Tiling, Seen]:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from leanstep.units import MIB
-from tests.plain import lean, plain
+from tests.plain import lean, plain, row
 
 
 def language_model():
@@ -263,3 +263,13 @@ def test_other_strategies_do_not_bring_the_logits_back(other):
     run = lean(case, steps=2, measure=True, plan={"tiling": {"tile": 2**20}} | other)
     assert plain(case, steps=2).error(run) < 1e-3
     assert run.peak < 512 * 4000 * 4 / 2
+
+
+def test_a_head_behind_tiles_keeps_the_sliced_loss():
+    def case():
+        model = nn.Sequential(nn.Embedding(4000, 16), Layer(True), nn.LayerNorm(16), nn.Linear(16, 4000))
+        return model, lambda step: torch.randint(4000, (1, 512)), lambda m, x: F.cross_entropy(m(x)[0], x[0])
+
+    run = lean(case, steps=1, plan={"tiling": {"tile": 2**18, "across_blocks": True}, "sliced_loss": {}})
+    assert plain(case, steps=1).error(run) < 1e-3
+    assert "Tiles the 1.00 MiB tensor" in row(run.trainer.report(), "tiling").reason  # the MLP's
