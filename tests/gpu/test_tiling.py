@@ -10,9 +10,11 @@ from tests.plain import lean, plain
 from tests.unit.tiling.support import tiled
 
 pytestmark = pytest.mark.gpu
+# The teacher stays on the CPU, and the other two are split, not tiled.
+LEFT_OUT = (cases.distillation, cases.detection, cases.heat_equation)
 
 
-@pytest.mark.parametrize("case", [case for case in cases.BUDGETS if case is not cases.distillation])
+@pytest.mark.parametrize("case", [case for case in cases.BUDGETS if case not in LEFT_OUT])
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_it_trains_as_the_plain_loop_does(case, dtype):
     plan = {"tiling": {"tile": 2**20}} | ({"mixed_precision": {"dtype": "bf16"}} if dtype else {})
