@@ -64,3 +64,16 @@ def compiled_graphs() -> int:
 def hooks_registered() -> int:
     """Counts the hooks of any sort that have been registered in this process."""
     return torch.utils.hooks.RemovableHandle.next_id
+
+
+def recompile_limit(variants: int) -> Any:
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=max(variants, config.recompile_limit))
+
+
+def is_compilers(error: Exception) -> bool:
+    """Whether `torch.compile` itself has failed, as it does without a C++ compiler or Triton."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)

@@ -1,9 +1,10 @@
 """Runs batches within the limits: plans by batch shape, and the one retry loop."""
 
 import gc
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -18,6 +19,7 @@ from leanstep.backends.backend import HOST, Backend, bytes_on
 from leanstep.control.chooser import Chooser
 from leanstep.control.job import Job, SingleProcess
 from leanstep.control.lessons import Lessons
+from leanstep.control.pace import TIMED_RUNS, Pace
 from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape, grown
 from leanstep.control.record import Record, refusal
 from leanstep.core import progress
@@ -67,7 +69,7 @@ class Controller:
         self.scaler = LossScaler()
         self.record: Record | None = None  # of the plan for the largest training batch
         self._record_is_current = False
-        self._plans = PlanCache()
+        self._plans, self._pace = PlanCache(), Pace()
         self._arranged: Hooks | None = None
         self._home: torch.device | None = None
         self._modes = _Modes(workload, alone=isinstance(job, SingleProcess))
@@ -287,13 +289,37 @@ class Controller:
         measures = train and cached.runs < MEASURED_STEPS
         held, progress.carried = partial(held_tensors, self.workload, batch), carried
         try:
-            with self.backend.metered(held, measured) if measures else nullcontext():
+            with (
+                self.backend.metered(held, measured) if measures else nullcontext(),
+                self._paced(cached) if train and cached.runs in TIMED_RUNS else nullcontext(),
+            ):
                 result = cached.attempts.run(batch, train=train)
         finally:
             progress.carried = None
         if measures and measured and not self.backend.is_accelerator:
             self._check_peak(cached.record)
         return result
+
+    @contextmanager
+    def _paced(self, cached: CachedPlan) -> Iterator[None]:
+        backend, decision = self.backend, cached.record.decision
+        is_open = (
+            backend.is_accelerator and isinstance(self._job, SingleProcess) and not self.chooser.needs_values
+        )
+        if not is_open or self._pace.is_settled or decision.is_given or not cached.costs_time:
+            yield
+            return
+        backend.synchronize()
+        start = time.perf_counter()
+        yield
+        backend.synchronize()
+        if verdict := self._pace.add(
+            time.perf_counter() - start, cached.plan, decision.trace, backend.hardware
+        ):
+            what = "planning again" if verdict.hardware else "going back to the first plan"
+            logger.warning("leanstep: the step is slower than was predicted; %s", what)
+            backend.hardware, self.lessons.given = verdict.hardware or backend.hardware, verdict.plan
+            self.forget_plans()
 
     def _is_arranged_for(self, hooks: Hooks) -> bool:
         last = self._arranged

@@ -32,6 +32,7 @@ def key_of(analysis: Analysis, limits: Limits, *others: Any) -> str:
     facts = (
         (__version__, torch.__version__),
         (hardware.name, hardware.operating_system, hardware.lacks, hardware.pinnable_bytes),
+        (_level(hardware.link_bandwidth, 2), _level(1 / hardware.seconds_per_operator, 2)),
         (_level(limits.room, 1.005), _level(limits.host or 1, 1.25)),  # what is free differs between runs
         (replace(analysis.options, explains=False), replace(analysis.traits, difference=0.0)),
         (workload.max_grad_norm is None, workload.on_gradients is None, workload.split_batch is None),
@@ -43,7 +44,7 @@ def key_of(analysis: Analysis, limits: Limits, *others: Any) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
-def _level(size: int, step: float) -> int:
+def _level(size: float, step: float) -> int:
     return round(math.log(max(size, 1), step))
 
 

@@ -168,7 +168,7 @@ class Planner:
         base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
         declined = {name: Declined(reason, "rejected") for name, reason in barred.items()}
         if self.options.compile or self.options.ranks > 1:  # weighing ranks takes hooks, even with room
-            base = self.compiled(base)
+            base = self.compiled(base, declined)
         always = Plan().using(_EXPANDABLE, {} if expands else None)
         if self.is_measured or self.options.ranks > 1:
             return Selection(self, limits, declined, always).best(base)
@@ -223,8 +223,12 @@ class Planner:
         """Whether the strategy was ruled out by the caller, and did not merely decline."""
         return name in declined and declined[name] is not self._offers.get(name)
 
-    def compiled(self, plan: Plan) -> Plan:
-        return plan if isinstance(self.offer(_COMPILE), Declined) else plan.using(_COMPILE, {})
+    def compiled(self, plan: Plan, declined: Mapping[str, Declined]) -> Plan:
+        return (
+            plan
+            if _COMPILE in declined or isinstance(self.offer(_COMPILE), Declined)
+            else plan.using(_COMPILE, {})
+        )
 
     @cached_property
     def _can_expand(self) -> bool:

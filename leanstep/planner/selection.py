@@ -198,7 +198,7 @@ class Selection:
         if score(plan).fits:
             return plan
         # Under hooks a model that the user compiled runs eagerly, so its blocks are compiled instead.
-        base = planner.compiled(base)
+        base = planner.compiled(base, declined)
         if self._size > _LARGE_STEP:  # recording it takes the longest, so it comes last
             names.sort(key=lambda name: Resource.OPERATOR_ORDER in STRATEGIES[name].claims)
         best = self._search_with(names, base, declined, score)

@@ -14,13 +14,14 @@ from leanstep.reporting.findings import find
 from leanstep.reporting.platform import platform_assumptions
 from leanstep.reporting.report import Report
 from leanstep.strategies.base import Declined, counted
+from leanstep.strategies.compiling import compiled_blocks
 from leanstep.strategies.registry import STRATEGIES, claimant
 from leanstep.tracing.allocator import runs_under, smallest_cap
 from leanstep.tracing.footprint import footprint, largest_tensors, peak_bytes, safety_margin
-from leanstep.tracing.timing import remapping_seconds, step_seconds
-from leanstep.units import format_size
+from leanstep.tracing.timing import compiled_seconds, remapping_seconds, step_seconds
+from leanstep.units import format_seconds, format_size
 
-_EXPANDABLE = claimant(Resource.ALLOCATOR)
+_EXPANDABLE, _COMPILE = claimant(Resource.ALLOCATOR), claimant(Resource.OPERATORS)
 
 
 def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> tuple[Report, Trace]:
@@ -200,7 +201,7 @@ class _Rows:
     def _unused(self, name: str) -> StrategyRow:
         single = self.decision.declined.get(name) or alone(self.planner, name, self.decision.plan)
         if isinstance(single, Declined):
-            return StrategyRow(name, single.status, single.reason, source=self.source)
+            return StrategyRow(name, single.status, single.reason + self._gain(name), source=self.source)
         # An estimate cannot fail, so only a trace can tell which strategy made a plan fail.
         is_suspect = any(name in plan and found.error for plan, found in self.predictor.outcomes.items())
         outcome = (self.predictor if is_suspect else self.planner.estimator).outcome(single)
@@ -221,6 +222,19 @@ class _Rows:
         ):
             reason = "The step fits without it."
         return self._row(name, status, single, before, after, reason)
+
+    def _gain(self, name: str) -> str:
+        """What compiling would give, where it was not asked for."""
+        analysis, hardware, trace = self.predictor.analysis, self.planner.hardware, self.decision.trace
+        is_open = (
+            name == _COMPILE and hardware.is_cuda and self.source == "predicted" and not analysis.compiles
+        )
+        if not is_open or not self.decision.fits or not compiled_blocks(analysis):
+            return ""
+        before, after = (
+            format_seconds(seconds(trace, hardware)) for seconds in (step_seconds, compiled_seconds)
+        )
+        return f" This plan's step is then predicted to take about {after} in place of {before}."
 
     def _segments(self) -> StrategyRow:
         offer = self.planner.offer(_EXPANDABLE)

@@ -68,7 +68,10 @@ class GradientAccumulation(Strategy):
         while counts[-1] < most:
             counts.append(min(most, max(counts[-1] + 1, int(counts[-1] * 1.2))))
         sizes = dict.fromkeys(math.ceil(rows / count) for count in counts)
-        return [[cls(micro_batch_size=size) for size in sizes]]
+        even = [size for size in sizes if not rows % size]  # a second size would be compiled too
+        return [
+            [cls(micro_batch_size=size) for size in (even if analysis.compiles and len(even) > 2 else sizes)]
+        ]
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         split = usable_split(analysis)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -21,7 +21,9 @@ from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.normalisers import unwatched
+from leanstep.runtime.snapshot import Effects
 from leanstep.strategies.base import Declined, Strategy, counted
+from leanstep.strategies.compiled_blocks import Compiler
 
 _UNFUSED = ("mm", "convolution", "scaled_dot_product")
 
@@ -34,7 +36,7 @@ class Compile(Strategy):
     role = "fixed"
     claims = frozenset({Resource.OPERATORS})
     layer = Layer.MODEL
-    touches_gradients = False  # verifying it would take a second compilation, for the sample's shapes
+    touches_gradients = False  # each kind of block is compared on its first real call instead
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
@@ -45,20 +47,24 @@ class Compile(Strategy):
         return [[cls()]]
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        def wrap(reduces: bool, forward: Forward) -> Forward:
-            if reduces and (Resource.BATCH in hooks.claims or hooks.reducer.count > 1):
-                return forward  # the split may need what it counts, which compiling would hide
-            compiled = cache(lambda: hooks.eager.exempt(torch.compile(forward)))
+        compiler = Compiler(hooks, self.name)
 
-            def run(*args: Any, **kwargs: Any) -> Any:
-                return (partial(_as_if_compiled, forward) if tracer.simulated() else compiled())(
-                    *args, **kwargs
-                )
-
-            return unwatched(run, always=True)
+        def wrap(block: Block, effects: Effects | None, forward: Forward) -> Forward:
+            compiled, simulated = compiler.wrap(block, effects, forward), partial(_as_if_compiled, forward)
+            return unwatched(
+                lambda *a, **k: (simulated if tracer.simulated() else compiled)(*a, **k), always=True
+            )
 
         for block in compiled_blocks(analysis):
-            hooks.wrap(block, partial(wrap, analysis.reduces_to_scalar(block)))
+            if analysis.reduces_to_scalar(block) and (
+                Resource.BATCH in hooks.claims or hooks.reducer.count > 1
+            ):
+                hooks.wrap(block, lambda forward: forward)  # the split needs counts that compiling would hide
+                continue
+            effects = analysis.effects(block)
+            can_repeat = analysis.options.verify and analysis.ranks == 1 and not effects.inputs
+            can_repeat &= not (analysis.profile.has_backward_hooks or analysis.partitioner.obstacle(block))
+            hooks.wrap(block, partial(wrap, block, effects if can_repeat else None))
         hooks.around_step.append(_noted)
 
     def describe(self, analysis: Analysis) -> str:

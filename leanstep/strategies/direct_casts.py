@@ -159,7 +159,7 @@ class _Casts(CallMode):
                     if cast.uses != [True]:
                         raise _violation(cast)
                     args = (cast.source, *args[1:])
-        if func not in _CASTS or not _widens(func, args, kwargs):
+        if func not in _CASTS or not _widens(func, args, kwargs) or not _is_lowered(args[0]):
             return func(*args, **kwargs)
         source, line = args[0], caller_line()
         if self._lines is None:
@@ -181,10 +181,14 @@ def _widens(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return is_half and len(wanted) == 1 and wanted[0] is torch.float32 and not _torch.in_custom_function()
 
 
+def _is_lowered(source: Tensor) -> bool:
+    kind = source.device.type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == source.dtype
+
+
 def _is_cast_back(cast: _Widened) -> bool:
-    kind = cast.source.device.type
-    lowers = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == cast.source.dtype
-    return lowers and _version(cast.source) == cast.version and not _torch.in_custom_function()
+    is_unchanged = _version(cast.source) == cast.version
+    return is_unchanged and _is_lowered(cast.source) and not _torch.in_custom_function()
 
 
 def _version(tensor: Tensor) -> int:

@@ -95,7 +95,7 @@ def operator_of(call: Call, results: list[Tensor], target: Target) -> Operator:
         kernels=_kernels(call, target),
         flops=flops,
         unit=_unit(call, target) if flops else "fp32",
-        bytes_moved=_traffic(call, results),
+        bytes_moved=int(_traffic(call, results) * (_idle_lanes(call) if target.is_cuda else 1)),
         syncs=target.is_gpu and (call.signature.reads_values or has_mask or call.name in _SYNCS),
     )
 
@@ -108,6 +108,15 @@ def _slowdown(call: Call, results: list[Tensor]) -> float:
         matrices = [t for t in (*call.tensors, results[0]) if t.dim() > 1 and t.element_size() == 2]
         return 4.0 if any(max(t.stride()[-2:]) % 8 for t in matrices) else 1.0
     return 1.0
+
+
+def _idle_lanes(call: Call) -> float:
+    """Some kernels cannot keep the memory busy, which costs like so much more traffic."""
+    if call.name.startswith("native_layer_norm"):  # a block of threads takes each row, however short
+        shortest = 256 if "backward" in call.name else 512
+        return max(1.0, shortest / max(1, math.prod(call["normalized_shape"])))
+    is_depthwise = call.name in ("convolution", "convolution_backward") and call["groups"] > 1
+    return 2.5 if is_depthwise and call["weight"].shape[1] == 1 else 1.0
 
 
 def _kernels(call: Call, target: Target) -> int:

@@ -47,6 +47,7 @@ class Estimate:
         self._last_pass = np.zeros((2, recorded.end))  # host and device seconds that only the last one takes
         self._syncs = recorded.syncs.copy()
         self.passes, self.host_bytes = 1, 0.0
+        self._before_replays = 0.0
         self._beside_replays: float | None = None
         self.recomputed: set[Block] = set()
         self.update = UpdateSettings(recorded.slice_bytes)
@@ -118,9 +119,9 @@ class Estimate:
     def sync(self, position: int) -> None:
         self._syncs[position] = True
 
-    def replay(self, host: float) -> None:
-        """The passes are CUDA graphs, and the host has this much to do meanwhile."""
-        self._beside_replays = host
+    def replay(self, before: float, beside: float) -> None:
+        """The passes are CUDA graphs. The host has some seconds of work before them, and some beside them."""
+        self._before_replays, self._beside_replays = before, beside
 
     def duration(self, start: int, end: int) -> float:
         return float(max(self._host[start:end].sum(), self._work[start:end].sum()))
@@ -234,7 +235,7 @@ class Estimate:
         last = [self._host + self._last_pass[0], self._work + self._last_pass[1], self._syncs]
         if self._beside_replays is not None:
             passes = max(self.passes * float(self._work[:update].sum()), self._beside_replays)
-            return passes + self._played(*(times[update:] for times in last))
+            return self._before_replays + passes + self._played(*(times[update:] for times in last))
         one = self._played(*last)
         if self.passes == 1:
             return one

@@ -24,7 +24,7 @@ from leanstep.core.trees import tensors_in
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks
 from leanstep.tracing.cuda.caching_allocator import GRAIN
-from leanstep.tracing.timing import KERNEL_SECONDS, event_seconds, last_step
+from leanstep.tracing.timing import event_seconds, fixed_seconds, last_step
 
 Array = np.ndarray[Any, Any]
 _PER_ROW = ("activations", "temporaries", "workspaces")
@@ -177,7 +177,7 @@ class Lifetimes:
     def _fixed_work(self, events: list[Any]) -> Array:
         """The seconds that fewer rows do not save: launches, and work on weights alone, such as a cast."""
         kernels = np.array([type(event) is Operator and event.kernels for event in events])
-        fixed = np.minimum(self.work, kernels * KERNEL_SECONDS * self.hardware.is_cuda)
+        fixed = np.array([fixed_seconds(e, self.hardware) if type(e) is Operator else 0.0 for e in events])
         for born in self.born[
             ~self.per_row & ~self.is_optional & (self.born > 0) & (self.born < self.update)
         ]:

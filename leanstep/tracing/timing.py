@@ -16,6 +16,7 @@ from leanstep.tracing.target import target_for
 
 _VIEW_SHARE = 0.3  # of the host's time for an operator that launches a kernel
 KERNEL_SECONDS = 2e-6  # that even an empty kernel takes
+_RAMP_SECONDS = 3e-6  # more, for a product or a sum to fill the card and to drain
 _FUSED_TRAFFIC, _FUSED_HOST = 0.35, 0.5  # what is left of each when blocks are compiled
 _REMAP_BYTES_PER_SECOND = 50e9  # giving memory back to the driver and taking it again
 _PAGEABLE_BANDWIDTH = 10e9
@@ -31,9 +32,13 @@ _SLOWDOWNS = (
     ("layer_norm", 1.4),
     ("pool", 3.0),
     ("softmax", 1.3),
-    ("sum", 2.0),
+    ("sum", 3.5),
     ("cat", 2.0),
+    ("roll", 3.0),
+    ("bmm", 1.4),
     ("addmm", 1.2),
+    ("copy", 1.1),
+    ("clone", 1.3),
 )
 
 
@@ -46,7 +51,9 @@ def work_seconds(operator: Operator, hardware: Hardware) -> float:
     rate = hardware.half_flops if operator.unit == "half" else hardware.fp32_flops
     rate = hardware.tf32_flops or rate if operator.unit == "tf32" else rate
     seconds = max(operator.flops / rate, operator.bytes_moved / hardware.memory_bandwidth)
-    return seconds * _slowdown(operator.name) if hardware.is_cuda else seconds
+    if not hardware.is_cuda:
+        return seconds
+    return seconds * _slowdown(operator.name) + _RAMP_SECONDS * bool(operator.flops or operator.name == "sum")
 
 
 def operator_seconds(op: Any, args: Any, kwargs: Any, result: Any, hardware: Hardware) -> float:
@@ -74,6 +81,17 @@ def step_seconds(trace: Trace, hardware: Hardware) -> float:
         elif type(event) is Note:
             clocks.read(event)
     return clocks.now()
+
+
+def compiled_seconds(trace: Trace, hardware: Hardware) -> float:
+    """What the same step would take with its blocks compiled."""
+    return step_seconds(Trace([Note("fused"), *trace.events[last_step(trace.events) + 1 :]]), hardware)
+
+
+def fixed_seconds(operator: Operator, hardware: Hardware) -> float:
+    """The part of its time on the device that smaller operands would not save."""
+    ramp = _RAMP_SECONDS * bool(operator.flops or operator.name == "sum")
+    return (KERNEL_SECONDS * operator.kernels + ramp) * hardware.is_cuda
 
 
 def event_seconds(events: list[Event], hardware: Hardware) -> tuple[list[float], list[float], list[bool]]:

@@ -15,6 +15,7 @@ from leanstep.core.faults import PlanViolation, is_out_of_memory, logger, tolera
 from leanstep.core.reasons import Code
 from leanstep.runtime.generators import RandomState, outside_torch
 from leanstep.runtime.passes import Passes
+from leanstep.runtime.samples import is_like, sample_of
 from leanstep.runtime.schedule import MicroBatches, Schedule
 from leanstep.runtime.splitting import LossWeights, Split
 from leanstep.strategies.graphs.calls import Decisions, Unrepeatable
@@ -23,10 +24,11 @@ from leanstep.strategies.graphs.passes import Gradients, GraphedPass, signature
 
 NAME = "cuda_graphs"
 MOST_GRAPHS = 16  # of one plan
+LAUNCH_OPERATORS = 120  # what the host does before the first replay, in the time of so many operators
 _MOST_REMEMBERED = 256  # shapes that have been run once
 # Graphs are given up once steps that could not be replayed have used up the credit that replays earn.
 _CREDIT, _RECAPTURE = 24, 6
-_SAMPLED, _TOLERANCE = 256, 0.1  # elements of each gradient. A stale input or another mask gives about 1
+_TOLERANCE = 0.1  # of the first replay's gradients. A stale input or another mask gives about 1
 Result = tuple[Tensor, Any]
 
 
@@ -131,7 +133,7 @@ class Graphed:
                 self._spend(_RECAPTURE, "other work keeps needing the graphs' memory")
             if not self._is_verified:
                 self._run_as_usual(passes, pool, batch, key)
-                expected = _sample(hooks.gradients())
+                expected = sample_of(hooks.gradients())
                 _take_back(passes)
                 if key not in self._warm or pool.contents.get(self) is not graphs:
                     raise _Missed("the micro-batches branch in different ways")
@@ -146,8 +148,7 @@ class Graphed:
         result = self._replay_all(passes, batch, used)
         gradients.end(set().union(*(graphed.written for graphed in set(used))))
         if expected is not None:
-            found = _sample(hooks.gradients())
-            if len(found) != len(expected) or (found - expected).norm() > _TOLERANCE * expected.norm():
+            if not is_like(sample_of(hooks.gradients()), expected, _TOLERANCE):
                 raise PlanViolation(NAME, "a replay gave other gradients than the pass itself", Code.LASTING)
             self._is_verified = bool(expected.isfinite().all())
         return result
@@ -246,6 +247,7 @@ class Graphed:
             )
             self._simulated = Gradients(self._trained), inputs
         self._simulated[0].begin()
+        tracer.note("host", LAUNCH_OPERATORS * passes.hooks.backend.hardware.seconds_per_operator)
         with _noted_as_graph():
             result = self.inner.run(passes, batch, train=True)
         tracer.note("host", self._check_seconds)
@@ -278,10 +280,3 @@ def _state_change(passes: Passes) -> str:
 def _close(passes: Passes, pool: GraphPool) -> None:
     passes.hooks.clear_gradients()
     pool.close()
-
-
-def _sample(gradients: list[Tensor]) -> Tensor:
-    parts = [g.as_strided([min(g.numel(), _SAMPLED)], [max(1, g.numel() // _SAMPLED)]) for g in gradients]
-    return torch.cat(
-        [part.abs() if part.is_complex() else part.float() for part in parts] or [torch.zeros(1)]
-    ).cpu()

@@ -12,7 +12,7 @@ from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.schedule import Schedule
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected
-from leanstep.strategies.graphs.schedule import MOST_GRAPHS, NAME, Graphed
+from leanstep.strategies.graphs.schedule import LAUNCH_OPERATORS, MOST_GRAPHS, NAME, Graphed
 from leanstep.tracing.estimate import Estimate
 
 _CHECK_SHARE = 0.5  # of the host's time for an operator of the plain forward pass
@@ -83,7 +83,7 @@ class CudaGraphs(Strategy):
         )
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
-        estimate.replay(_check_seconds(analysis))
+        estimate.replay(LAUNCH_OPERATORS * analysis.hardware.seconds_per_operator, _check_seconds(analysis))
         estimate.hold(sum(map(size_of, trees.tensors_in(analysis.workload.batch))) / estimate.passes)
 
     def describe(self, analysis: Analysis) -> str:

@@ -8,6 +8,7 @@ from torch import nn
 from torch._dynamo.backends.debugging import aot_eager
 
 from leanstep.runtime import eager
+from leanstep.strategies import compiled_blocks
 from tests import models
 from tests.plain import lean, plain
 
@@ -78,3 +79,22 @@ def test_layers_that_the_user_compiled_stay_compiled_in_a_tight_budget(graphs):
     run = lean(case, budget=int(0.8 * reference.peak))
     assert reference.error(run) < 1e-4
     assert "compile" in run.trainer._controller.record.decision.plan and graphs
+
+
+@pytest.mark.parametrize("fault", ["gives another result", "compiling failed"])
+def test_a_compiler_that_is_wrong_or_fails_is_given_up(fault, monkeypatch, caplog):
+    def backend(graph, inputs):
+        assert fault == "gives another result"
+        return lambda *inputs: [2 * output for output in graph(*inputs)]
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    try:
+        assert plain(CASE).error(lean(CASE, compile=True)) < 1e-4 and fault in caplog.text
+    finally:
+        torch.compiler.reset()
+
+
+def test_once_compiling_has_taken_too_long_new_shapes_run_as_they_are(graphs, monkeypatch):
+    monkeypatch.setattr(compiled_blocks, "MOST_SECONDS", 0)
+    case = models.language(depth=3, rows=4, length=lambda step: 16 - step)
+    assert plain(case).error(lean(case, compile=True)) < 1e-4 and len(graphs) == 1

@@ -52,7 +52,7 @@ class Adapted(nn.Module):
 
     def forward(self, x):
         wide = x.to(self.down.weight.dtype)
-        result = self.base(x) + self.up(self.down(wide))
+        result = self.base(x) + self.up(self.down(wide)).to(x.dtype)
         return (result + wide.to(result.dtype) if self.reuse() else result).tanh()
 
 
@@ -66,7 +66,7 @@ def adapted(reused_from):
             return inputs.bfloat16(), labels
 
         layers = [Adapted(64, lambda: now[0] >= reused_from) for _ in range(4)]
-        return nn.Sequential(*layers, nn.Linear(64, 5)), make_batch, models.classify
+        return nn.Sequential(*layers, nn.Linear(64, 5).bfloat16()), make_batch, models.classify
 
     return case
 
