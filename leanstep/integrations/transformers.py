@@ -67,7 +67,8 @@ class _Outer:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.lean = self._make_driver(self)
         with ExitStack() as undo:
-            for config in (*args, *kwargs.values()):
+            is_named = isinstance(args[0] if args else kwargs.get("model"), str)
+            for config in (*args, *kwargs.values()) if is_named else ():
                 loading: Any = getattr(config, "model_init_kwargs", False)
                 named = {*(loading or ()), *(key for key, value in kwargs.items() if value is not None)}
                 if loading is not False and named.isdisjoint({"device_map", "quantization_config"}):
