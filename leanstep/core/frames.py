@@ -14,6 +14,8 @@ T = TypeVar("T")
 Line = tuple[CodeType | None, int]
 OWN_PACKAGE = __name__.partition(".")[0]
 _PASSED_OVER = frozenset({"torch", OWN_PACKAGE, "contextlib"})
+# Libraries even as a checkout. Following all the code that a trainer's object leads to takes minutes.
+_TRAINERS = {"transformers", "trl", "accelerate", "datasets", "lightning", "pytorch_lightning"}
 _user_calls = 0
 
 
@@ -37,7 +39,7 @@ def author(module: str | None, filename: str) -> Author:
     if package_of(module) in ("torch", OWN_PACKAGE) or filename.startswith("<frozen"):
         return Author.PLUMBING
     path = PurePath(os.path.realpath(filename))
-    if {"site-packages", "dist-packages"} & {*path.parts}:
+    if {"site-packages", "dist-packages"} & {*path.parts} or package_of(module) in _TRAINERS:
         return Author.LIBRARY
     return (
         Author.PLUMBING

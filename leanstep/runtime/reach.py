@@ -276,6 +276,8 @@ class Reach:
         self.labels[id(value)] = name
         if not size:
             self.empty.append(value)
+        elif is_dict and size <= max(most, _MOST_COPIED) and _makes_its_values(value):
+            return
         elif size > max(most, _MOST_COPIED):
             self.large.append(value)
         else:
@@ -382,6 +384,13 @@ def objects_in(batch: Any) -> list[Any]:
     """The arrays and other objects in a batch, which a step could change."""
     leaves = trees.leaves(batch).values()
     return [leaf for leaf in leaves if type(leaf) not in ATOMS and not isinstance(leaf, Tensor)]
+
+
+def _makes_its_values(table: dict[Any, Any]) -> bool:
+    """A copy of it would hold what its own `__getitem__` returns, which must not be put back into it."""
+    if not isinstance(type(table).__getitem__, types.FunctionType):
+        return False
+    return any(value is not dict.get(table, key) for key, value in dict.copy(table).items())
 
 
 def child_name(name: str, key: Any) -> str:

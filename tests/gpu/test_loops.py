@@ -109,7 +109,9 @@ def test_a_trainers_model_is_larger_than_the_budget(tmp_path, peak):
 
     def train(budget):
         sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_attention_heads": 8}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(128, num_hidden_layers=12, **sizes))
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=128, num_hidden_layers=12, **sizes)
+        )
         kind, seen = lean_trainer(transformers.Trainer, budget) if budget else transformers.Trainer, Seen()
         args = arguments(
             transformers.TrainingArguments, tmp_path, use_cpu=False, save_strategy="steps", save_steps=2
@@ -131,7 +133,9 @@ def test_a_trainer_scales_its_loss_with_state_on_the_host(tmp_path):
 
     def train(budget):
         sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(128, num_hidden_layers=2, **sizes))
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(vocab_size=128, num_hidden_layers=2, **sizes)
+        )
         args = arguments(transformers.TrainingArguments, tmp_path, use_cpu=False, fp16=True)
         lean = {"plan": {"weight_streaming": {}, "optimizer_offload": {}}}
         return trained(transformers.Trainer, budget, lean=lean, model=model, args=args, train_dataset=rows())

@@ -1,5 +1,6 @@
 """Planning leaves no mark, and proves the splits of ordinary code."""
 
+import collections
 import functools
 import importlib
 import subprocess
@@ -12,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import leanstep
+from tests import models
 from tests.contract.same_result.jobs import (
     AMPLE,
     CLASSES,
@@ -143,3 +146,17 @@ str(trainer.report())
 assert random.getstate() == before
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_registry_that_builds_its_values_is_left_as_it_is():
+    class Builds(collections.OrderedDict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    activations, model = Builds(tanh=torch.nn.Tanh), models.tower()
+
+    def loss_fn(model, batch):
+        return activations["tanh"](model(batch[0])).mean()
+
+    leanstep.plan(model, torch.optim.SGD(model.parameters()), loss_fn, models.labelled()(0), device="cpu")
+    assert dict.get(activations, "tanh") is torch.nn.Tanh
