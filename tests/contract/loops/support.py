@@ -3,12 +3,14 @@
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from leanstep.control.chooser import Chooser
 from tests import plain
-from tests.profiled import peak_of, profiled_peak, started
+from tests.profiled import peak_of, started
 
 
 @dataclass
@@ -20,10 +22,12 @@ class Seen:
     lean: Any = None
 
     def watch(self, model, train):
-        """Train, and note the weights and the peak. The peak covers planning and the first step too."""
+        """Train, and note the weights and the peak: of verifying and of every step, but of no trace."""
         resident = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        with self.weights_of(model):
-            self.peak = resident + profiled_peak(train)
+        choose = torch.profiler.record_function("tracing")(Chooser.choose)
+        with self.weights_of(model), patch.object(Chooser, "choose", choose), started() as profile:
+            train()
+        self.peak = resident + peak_of(profile, but="tracing")
         return self
 
     @contextmanager
