@@ -13,6 +13,7 @@ import json
 import runpy
 import statistics
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -67,14 +68,6 @@ def own_loop(workload, model, batch, count=1):
         return loss.detach()
 
     return step
-
-
-def plain_peak(workload, dropout):
-    step = own_loop(workload, *build(workload, dropout))
-    step(), step()
-    del step
-    clear()
-    return torch.cuda.max_memory_allocated()
 
 
 def clear():
@@ -147,25 +140,23 @@ def with_leanstep(workload, model, batch, cap, **options):
     return lambda: trainer.step(batch).loss, facts
 
 
-def measure(name, who, share, dropout, lock):
+def measure(name, who, cap, dropout, lock):
     with device_lock(lock, fcntl.LOCK_SH):
-        cap = 0 if who == "plain" else int(share * plain_peak(load(name), dropout))
         step, facts = prepare(name, who, cap, dropout)
         first = [timed(step) for _ in range(4)]
     with device_lock(lock, fcntl.LOCK_EX):
         times = [timed(step) for _ in range(7)]
     row = {"ms": round(1000 * statistics.median(times), 1), "first_s": [round(t, 1) for t in first[:2]]}
-    return row | {"cap": cap, "reserved": torch.cuda.memory_reserved()} | facts()
+    return row | {"cap": cap, "allocated": torch.cuda.max_memory_allocated()} | facts()
 
 
 def cells(names, shares, contenders, dropout):
     contenders = [*contenders, *["checkpointed"] * ("by_hand" in contenders)]
-    for name in names:
-        yield name, "plain", 1.0, dropout
-        yield from ((name, who, share, dropout) for share in shares for who in contenders)
+    return [(name, who, share, dropout) for name in names for share in shares for who in contenders]
 
 
 def run(wanted, *, seconds=float("inf"), processes=15):
+    """The plain loops come first, since their peaks set the caps."""
     import transformers
 
     import leanstep.trainer  # noqa: F401  # once, before forking
@@ -173,10 +164,27 @@ def run(wanted, *, seconds=float("inf"), processes=15):
     transformers.logging.set_verbosity_error()
     for name in {cell[0] for cell in wanted}:
         load(name)
+
+    def job(name, who, share, dropout, cap):
+        label = {"workload": name, "who": who, "share": share, "dropout": dropout}
+        return Job(
+            label,
+            measure,
+            (name, who, cap, dropout, lock.name),
+            gib=cap / 2**30 + 0.8 if cap else 8,
+            seconds=300,
+        )
+
     with tempfile.NamedTemporaryFile() as lock:
-        labels = (dict(zip(("workload", "who", "share", "dropout"), cell, strict=True)) for cell in wanted)
-        jobs = [Job(label, measure, (*label.values(), lock.name), gib=4.8, seconds=300) for label in labels]
-        yield from run_forked(jobs, processes=processes, gib=74, seconds=seconds)
+        peaks, start = {}, time.monotonic()
+        plain = [
+            job(name, "plain", 1, dropout, 0) for name, dropout in dict.fromkeys((c[0], c[3]) for c in wanted)
+        ]
+        for row in run_forked(plain, processes=processes, seconds=seconds):
+            peaks[row["workload"], row["dropout"]] = row.get("allocated")
+            yield row
+        jobs = [job(*cell, int(cell[2] * peak)) for cell in wanted if (peak := peaks[cell[0], cell[3]])]
+        yield from run_forked(jobs, processes=processes, gib=76, seconds=seconds - (time.monotonic() - start))
 
 
 def summarise(rows):
@@ -205,7 +213,7 @@ def main():
     parser.add_argument("--out", type=Path, help="a file for the rows")
     options = parser.parse_args()
     names, rows = [name for word in options.workloads for name in GROUPS.get(word, [word])], []
-    for row in run(list(cells(names, options.shares, options.who, options.dropout)), seconds=options.seconds):
+    for row in run(cells(names, options.shares, options.who, options.dropout), seconds=options.seconds):
         rows.append(row)
         print(json.dumps(row), flush=True)
     summarise(rows)

@@ -90,8 +90,9 @@ def _noted() -> Iterator[None]:
 def _as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler does not run without data. It saves what products read and write, and redoes the rest."""
     saved: list[list[Any]] = []
-    if _torch.saved_tensor_hooks() or not torch.is_grad_enabled():
-        return forward(*args, **kwargs)  # a recomputation or an offload decides what is kept
+    outer = _torch.saved_tensor_hooks()  # of a recomputation or an offload, which get them at the end
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
 
     def pack(tensor: Tensor) -> list[Any]:
         saved.append([tensor.detach()])
@@ -107,6 +108,8 @@ def _as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         tensor = slot[0]
         if tensor.is_floating_point() and tensor.dim() and tensor.untyped_storage() not in kept:
             slot[0] = partial(torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype)
+        elif outer:
+            slot[0] = partial(outer[1], outer[0](tensor))
     saved.clear()
     return result
 

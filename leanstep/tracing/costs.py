@@ -103,7 +103,10 @@ def operator_of(call: Call, results: list[Tensor], target: Target) -> Operator:
 def _slowdown(call: Call, results: list[Tensor]) -> float:
     """Some arguments rule the fastest kernels out, which costs like so much more arithmetic."""
     if call.name.startswith("_scaled_dot_product"):
-        return 1.6 if call["dropout_p"] or call.get("attn_bias") is not None else 1.0
+        if call["dropout_p"] or call.get("attn_bias") is not None:
+            return 1.6
+        keys, width = call["key"].shape[-2:]
+        return 0.6 if "cudnn" in call.name and keys >= 2048 and width >= 128 else 1.0  # its best case
     if call.name in _PRODUCTS and not call.is_sparse and results[0].dim() > 1:
         matrices = [t for t in (*call.tensors, results[0]) if t.dim() > 1 and t.element_size() == 2]
         return 4.0 if any(max(t.stride()[-2:]) % 8 for t in matrices) else 1.0
