@@ -48,6 +48,7 @@ class ForwardProfile:
     saves: list[tuple[int, int]] = field(default_factory=list)  # (time, storage), for backward
     sizes: dict[int, int] = field(default_factory=dict)  # of the storages that the forward pass made
     elapsed: list[float] = field(default_factory=lambda: [0.0])  # estimated seconds before each time
+    attention_seconds: float = 0.0
     writes: dict[int, int] = field(default_factory=dict)  # when each storage was last changed in place
     reads: dict[Tensor, list[int]] = field(default_factory=lambda: defaultdict(list))  # of parameters
     unsafe: dict[nn.Module, Reason] = field(default_factory=dict)  # cannot be run twice, and why
@@ -314,4 +315,6 @@ class _Watcher(_torch.TorchDispatchMode):
         profile.elapsed.append(
             profile.elapsed[-1] + operator_seconds(op, args, kwargs, result, self.backend.hardware)
         )
+        if "scaled_dot_product" in name:
+            profile.attention_seconds += profile.elapsed[-1] - profile.elapsed[-2]
         return result

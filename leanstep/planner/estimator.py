@@ -8,7 +8,7 @@ from leanstep.planner.predictor import Outcome, Predictor
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.base import Declined, Strategy, rejected
 from leanstep.strategies.build import conflict
-from leanstep.strategies.registry import strategies_of
+from leanstep.strategies.registry import STRATEGIES, strategies_of
 from leanstep.tracing.context import with_rows
 from leanstep.tracing.estimate import Estimate
 from leanstep.tracing.lifetimes import Lifetimes
@@ -64,6 +64,7 @@ class Estimator:
         if isinstance(recording, Outcome):
             return recording
         estimate = Estimate(recording, self._analysis.traits, share / recorded_share, factor / recorded_share)
+        estimate.claims = frozenset().union(*(STRATEGIES[name].claims for name in plan.strategies))
         for strategy in parts.estimated:
             strategy.estimate(estimate, self._analysis)
         peak, with_scratch, seconds, host_bytes = estimate.figures()

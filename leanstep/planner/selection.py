@@ -56,9 +56,19 @@ def all_on(planner: "Planner", plan: Plan, declined: Mapping[str, Declined], lim
         if Resource.OPERATOR_ORDER in kind.claims:  # tiny tiles are slow, and save little more
             enough = family[-1].estimated_saving(analysis) - _SLIGHT * limits.room
             family = [next(level for level in family if level.estimated_saving(analysis) >= enough)]
-        strategies = strategies_of(trial := plan.using(name, family[-1].settings()))
+        strategies = strategies_of(trial := _without_ruled_out(plan.using(name, family[-1].settings())))
         if not any(conflict(strategy, strategies) for strategy in strategies):
             plan = trial
+    return plan
+
+
+def _without_ruled_out(plan: Plan) -> Plan:
+    """What costs nothing is taken first, and must not stand in the way of tiles, which save more."""
+    for name, settings in plan.strategies.items():
+        if STRATEGIES[name].role == "zero_cost":
+            needs = STRATEGIES[name].from_settings(settings).needs()
+            if Resource.OPERATOR_ORDER in needs and claims(plan, Resource.OPERATOR_ORDER):
+                plan = plan.using(name, None)
     return plan
 
 
@@ -89,7 +99,7 @@ class Selection:
             progress.say("searching for a plan")
             self._has_found = False
             find = partial(search_across_ranks, self) if self._analysis.ranks > 1 else self.search
-            plan = find(base, self._declined)
+            plan = _without_ruled_out(find(base, self._declined))
             costs = [self.score(done).cost for done, found in self._checked.items() if found and found.fits]
             if plan in self._checked or (costs and self.score(plan).cost > _WORTH_A_CHECK * min(costs)):
                 break
@@ -156,7 +166,7 @@ class Selection:
     def score(self, plan: Plan, spare: int = 0) -> Score:
         """`spare` is to be left free."""
         if (plan, spare) not in self._scores:
-            self._scores[plan, spare] = self._score(plan, self.limits.room - spare)
+            self._scores[plan, spare] = self._score(_without_ruled_out(plan), self.limits.room - spare)
         return self._scores[plan, spare]
 
     def _score(self, plan: Plan, room: int) -> Score:
@@ -173,7 +183,7 @@ class Selection:
             if checked.fits and self.planner.hardware.is_cuda and len(self._checked) > 1:
                 seconds += remapping_seconds(checked.trace, room)
         elif outcome.trace is None:
-            need += self._errors.get(frozenset(plan.strategies), 0)
+            need += self._errors.get(frozenset(plan.strategies), max([0, *self._errors.values()]))
             need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 20)
         self._has_found |= self._estimates and need <= room
         for strategy in strategies_of(plan):

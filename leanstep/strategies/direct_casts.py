@@ -56,7 +56,7 @@ class DirectCasts(Strategy):
         return [[cls()]]
 
     def needs(self) -> Collection[Resource]:
-        return {Resource.OPERATORS}
+        return {Resource.OPERATORS, Resource.OPERATOR_ORDER}
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         lines = analysis.fact(_needless)

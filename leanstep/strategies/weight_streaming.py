@@ -17,6 +17,7 @@ from leanstep.backends.backend import Event, size_of
 from leanstep.core import tracer
 from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward
+from leanstep.runtime.generators import torch_generators
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.quantized import quantized_weights
 from leanstep.runtime.weak import weakly
@@ -29,6 +30,7 @@ from leanstep.strategies.base import (
 )
 from leanstep.strategies.gradient_offload import keep_on_host, why_gradients_stay
 from leanstep.strategies.recomputation.blocks import Recomputation
+from leanstep.strategies.recomputation.kept_results import KeptResults, keeps_attention
 from leanstep.tracing.estimate import Estimate
 from leanstep.units import format_size
 
@@ -92,7 +94,10 @@ class WeightStreaming(Strategy):
         streamer = _Streamer(hooks, weights, [blocks[i] for _, i in calls] if self.prefetch else [])
         hooks.around_pass.append(streamer.micro_batch)
         # Backward needs the weights again, and recomputing is what lets them go in between.
-        recomputation = Recomputation(hooks, self.name)
+        memo = partial(KeptResults, torch_generators(hooks.backend.device), products=False)
+        recomputation = Recomputation(
+            hooks, self.name, memo if keeps_attention(analysis.profile, hooks.claims) else None
+        )
         for block in blocks:
             hooks.wrap(block, lambda forward, block=block: partial(streamer.run, block, forward))  # type: ignore[misc]
             recomputation.add(block, analysis.effects(block))
@@ -111,7 +116,7 @@ class WeightStreaming(Strategy):
         streamed = self._streamed(analysis, recorded.weights_kept)
         for block, weights in streamed.items():
             size, trained = sum(map(size_of, weights)), sum(size_of(p) for p in weights if p.requires_grad)
-            estimate.recompute(block)
+            estimate.recompute(block, keeps="attention" * keeps_attention(analysis.profile, estimate.claims))
             estimate.hold(-size)
             estimate.host_bytes += size
             estimate.placement.weights_on_host.update(weights)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import CALL_SECONDS, Block
 from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement
@@ -49,6 +50,7 @@ class Estimate:
         self.passes, self.host_bytes = 1, 0.0
         self._before_replays = 0.0
         self._beside_replays: float | None = None
+        self.claims: frozenset[Resource] = frozenset()  # of all the plan's strategies
         self.recomputed: set[Block] = set()
         self.update = UpdateSettings(recorded.slice_bytes)
         self.placement = Placement()

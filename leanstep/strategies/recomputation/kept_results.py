@@ -8,13 +8,22 @@ from typing import Any
 from torch import Tensor
 
 from leanstep import _torch
+from leanstep.analysis.profile import ForwardProfile
 from leanstep.core import tracer
+from leanstep.core.resources import Resource
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.generators import RandomState
 
 MODE_SLOWDOWN = 3.0
 ATTENTION = "scaled_dot_product"
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+_ATTENTION_SHARE = 0.15  # of the forward pass
+
+
+def keeps_attention(profile: ForwardProfile, claims: frozenset[Resource]) -> bool:
+    """Whether it is kept unasked: rows are so long that it pays, and its result can wait on the host."""
+    is_long = profile.attention_seconds > _ATTENTION_SHARE * profile.elapsed[-1]
+    return is_long and Resource.SAVED_TENSORS in claims and Resource.OPERATOR_ORDER not in claims
 
 
 class KeptResults(_torch.TorchDispatchMode):

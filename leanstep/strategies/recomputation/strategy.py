@@ -12,7 +12,12 @@ from leanstep.runtime.generators import torch_generators
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted
 from leanstep.strategies.recomputation.blocks import Recomputation, recomputed_modules
-from leanstep.strategies.recomputation.kept_results import ATTENTION, MODE_SLOWDOWN, KeptResults
+from leanstep.strategies.recomputation.kept_results import (
+    ATTENTION,
+    MODE_SLOWDOWN,
+    KeptResults,
+    keeps_attention,
+)
 from leanstep.strategies.recomputation.recorder import OperatorRecomputation
 from leanstep.tracing.estimate import Estimate
 
@@ -131,7 +136,8 @@ class ActivationCheckpointing(Strategy):
         def memo() -> KeptResults:
             return KeptResults(torch_generators(where), products=bool(self.keep_products))
 
-        recomputation = Recomputation(hooks, self.name, memo if self._keeps else None)
+        keeps = self._keeps or keeps_attention(analysis.profile, hooks.claims)
+        recomputation = Recomputation(hooks, self.name, memo if keeps else None)
         for block in self._blocks(analysis):
             if block.modules().isdisjoint(taken):
                 recomputation.add(block, analysis.effects(block))
@@ -151,10 +157,11 @@ class ActivationCheckpointing(Strategy):
             _keep_the_rest(estimate, analysis, self.share)
             return
         taken = {module for block in estimate.recomputed for module in block.modules()}
-        slowdown = MODE_SLOWDOWN if self._keeps else 1.0
+        keeps = self._keeps or "attention" * keeps_attention(analysis.profile, estimate.claims)
+        slowdown = MODE_SLOWDOWN if keeps else 1.0
         for block in self._blocks(analysis):
             if not taken or block.modules().isdisjoint(taken):
-                estimate.recompute(block, keeps=self._keeps, host_factor=slowdown)
+                estimate.recompute(block, keeps=keeps, host_factor=slowdown)
 
     def is_estimated(self) -> bool:
         return self.segment_ratio is None or self.share is not None
