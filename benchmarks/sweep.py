@@ -22,9 +22,9 @@ from leanstep.core.options import Options
 from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Planner
 from leanstep.reporting.explain import summary, timed_footprint
-from leanstep.runtime.placement import arrange, capped
+from leanstep.runtime.attempt import Attempts
 from leanstep.strategies.base import Declined
-from leanstep.strategies.registry import build_step
+from leanstep.strategies.build import build_step
 
 CELLS = [("gpt2_small", "bf16", 6), ("bert_base_padded", "bf16", 4), ("flow_log_prob", "no", 1)]
 
@@ -39,7 +39,7 @@ def grid(planner, limits):
         if planner.fits(planner.predictor.outcome(cut), limits.room):
             yield cut
             continue
-        for family in planner.offer("activation_checkpointing")[-2:]:
+        for family in planner.offer("activation_checkpointing")[1:]:
             plans = [
                 cut.using("activation_checkpointing", family[len(family) * i // 4 - 1]) for i in (1, 2, 3, 4)
             ]
@@ -55,13 +55,15 @@ def sweep(name, precision, gib, lock):
         plans = [chosen, *(plan.using("expandable_segments", {}) for plan in grid(planner, limits) if plan)]
         traces = [planner.predictor.outcome(plan.using("expandable_segments", None)).trace for plan in plans]
     rows = []
-    with device_lock(lock, fcntl.LOCK_EX), capped(where, limits.budget):
+    with device_lock(lock, fcntl.LOCK_EX), device.capped(limits.budget):
         batch = device.place(workload.batch)
         for plan, trace in zip(plans, traces, strict=True):
             step = build_step(workload, plan, planner.predictor.analysis, device)
-            arrange(step)
+            device.drop_graphs()
+            step.hooks.arrange()
+            run = Attempts(step, planner.predictor.analysis.step_effects).run
             try:
-                times = [timed(lambda step=step: step.run(batch).loss) for _ in range(5)]
+                times = [timed(lambda run=run: run(batch).loss) for _ in range(5)]
             except torch.OutOfMemoryError:
                 continue
             predicted = timed_footprint(trace, device.hardware, "predicted", limits.budget).step_seconds

@@ -339,7 +339,9 @@ class Controller:
 
     def recover(self, cached: CachedPlan, failure: Failure, batch: Any) -> None:
         self.forget_plans()
-        if failure.strategy:
+        if failure.code is Code.LARGER:
+            self.lessons.needed_more(failure, cached.record.decision.need)
+        elif failure.strategy:
             self.lessons.broke_assumption(failure, runs=cached.runs)
         else:
             self._empty_cache()
@@ -386,6 +388,8 @@ class _Modes:
 def _in_words(failure: Failure) -> str:
     if not failure.strategy:
         return "out of memory"
+    if failure.code is Code.LARGER:
+        return failure.reason
     if failure.code is Code.LASTING:
         return f"{claimant(failure.strategy)} is given up ({failure.reason})"
     return f"{claimant(failure.strategy)} would not be exact here ({failure.reason})"

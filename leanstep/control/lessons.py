@@ -14,6 +14,7 @@ from leanstep.strategies.registry import claimant, claims, only, without
 _MOST_BLOCK_FAULTS, _MOST_VIOLATIONS = 3, 8
 _SETTLED_RUNS = 50  # after so many good steps, planning again costs little
 _TIGHTER = 0.85  # of what a plan that ran out of memory was predicted to need
+_A_LITTLE_TIGHTER, _MOST_TRIES_WITH_MORE_ROOM = 0.95, 2
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Lessons:
     rank_coupling: str | None = None  # what real data said of a split between ranks that no trace proves
     _verified: set[Any] = field(default_factory=set)
     _block_faults: int = 0
+    _tries_with_more_room: list[int | None] = field(default_factory=list)  # `tightened` before each
     _violations: Counter[str] = field(default_factory=Counter)
 
     def exclude(self, strategy: str, reason: str) -> None:
@@ -76,6 +78,15 @@ class Lessons:
         if not runs or self._violations[name] > _MOST_VIOLATIONS:
             self.exclude(name, f"It would not be exact: {failure.reason}.")
         self.distrust()
+
+    def needed_more(self, failure: Failure, need: int) -> None:
+        """Leave the strategy a little more room. If that does not help, it goes, and the room comes back."""
+        name = claimant(failure.strategy)
+        self._tries_with_more_room.append(self.tightened)
+        self.given, self.tightened = None, int(min(need, self.tightened or need) * _A_LITTLE_TIGHTER)
+        if len(self._tries_with_more_room) > _MOST_TRIES_WITH_MORE_ROOM:
+            self.exclude(name, f"It was given up: {failure.reason}.")
+            self.tightened = self._tries_with_more_room[0]
 
     def ran_out(self, need: int, available: int) -> None:
         self.given = None

@@ -10,6 +10,7 @@ class Code(Enum):
     BATCH_NORM = auto()  # statistics are taken over the whole batch
     SHARED_DRAW = auto()  # one random value serves the whole batch
     NOT_UNDERSTOOD = auto()  # nothing shows that rows meet, and nothing shows that they do not
+    LARGER = auto()  # a strategy took more memory than was predicted, which a little more room may cure
     LASTING = auto()  # planning again would end the same way
     SPLIT_DIFFERS = auto()  # on real data, micro-batches gave other gradients than the whole batch
 

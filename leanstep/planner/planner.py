@@ -255,7 +255,10 @@ class Planner:
         if self._can_expand and _EXPANDABLE not in plan:
             # Under a cap the allocator would get by through releasing its cache, at a cost on every step.
             # And fixed segments fragment by what the process did before: no risk for a step with no retry.
-            most = cap * (ROOMY if claims(plan, Resource.UPDATE_ORDER) else 1)
+            # Nor for a capture, which cannot hand any back.
+            most = cap * (
+                ROOMY if claims(plan, Resource.UPDATE_ORDER) or claims(plan, Resource.LAUNCHES) else 1
+            )
             if outcome.peak > most or (free_run := replay(trace)) is None or free_run.peak_reserved > most:
                 plan = plan.using(_EXPANDABLE, {})
         runs = self.fits(outcome, limits.room, expandable=_EXPANDABLE in plan)

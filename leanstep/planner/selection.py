@@ -20,7 +20,7 @@ from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.build import conflict
 from leanstep.strategies.registry import STRATEGIES, claims, only, strategies_of
 from leanstep.tracing.footprint import safety_margin
-from leanstep.tracing.timing import last_step, remapping_seconds
+from leanstep.tracing.timing import last_step, remapping_seconds, step_seconds
 from leanstep.units import MIB
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 
 _EFFORT = 80_000  # traced operators, after which a plan is no longer refined
 _LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of a plan that fits
-_POOL_GAPS = 64 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
+_POOL_GAPS = 120 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
+_HOST_SURPRISE = 1.2  # steps that wait for the host ran this much over their predictions, and replays did not
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
 _WORTH_A_CHECK = 0.98  # of the best checked plan's cost
@@ -86,6 +87,8 @@ class Selection:
         self._size = sum(
             type(event) is Operator for event in self._plain.events[last_step(self._plain.events) :]
         )
+        on_host = self._size * planner.hardware.seconds_per_operator
+        self._waits_for_host = on_host > step_seconds(self._plain, planner.hardware) / 2
         self._gaps = gaps(planner.hardware, limits)
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
         self._checked: dict[Plan, Decision | None] = {}
@@ -184,8 +187,10 @@ class Selection:
                 seconds += remapping_seconds(checked.trace, room)
         elif outcome.trace is None:
             need += self._errors.get(frozenset(plan.strategies), max([0, *self._errors.values()]))
-            need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 20)
+            need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 10)
         self._has_found |= self._estimates and need <= room
+        if self._waits_for_host and claims(plan, Resource.LAUNCHES):
+            seconds /= _HOST_SURPRISE
         for strategy in strategies_of(plan):
             seconds *= strategy.penalty * self._penalty(strategy.numerics(self._analysis))
         return Score(need, seconds, need <= room)

@@ -60,7 +60,8 @@ class Split:
             yield leaf.size(axis) if isinstance(leaf, Tensor) else len(leaf)
 
     def sites(self) -> set[Site]:
-        return {d.site for d in (*self.divisors, *self.outputs.values()) if isinstance(d, Count)}
+        counts = (*self.divisors, *self.outputs.values(), *(count for _, count in self.read_counts))
+        return {count.site for count in counts if isinstance(count, Count)}
 
     @property
     def needs_watching(self) -> bool:

@@ -118,11 +118,17 @@ class _Operands(_torch.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.storages: Any = WeakSet()
+        self._results: Any = WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = op(*args, **(kwargs or {})), _torch.op_name(op)
         if any(part in name for part in _UNFUSED):
             self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args, result))
+            self._results.update(tensor.untyped_storage() for tensor in flat_tensors(result))
+        elif name == "add" and any(
+            tensor.untyped_storage() in self._results for tensor in flat_tensors(*args)
+        ):
+            self.storages.add(result.untyped_storage())  # an adapter's sum is saved in its terms' place
         elif "norm" in name:
             self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args))
         return result

@@ -1,6 +1,6 @@
 """Optimizers that compile their own update, as torchao's do.
 
-A simulation runs that code eagerly, so it sees temporaries that the fused kernel never makes.
+A simulation runs that code eagerly, so it sees temporaries that fused kernels never make.
 """
 
 import functools
@@ -21,7 +21,7 @@ from leanstep.tracing.patching import intercepted
 
 
 def updates_fused(events: Callable[[], list[Event]]) -> AbstractContextManager[None]:
-    """Inside, a function that is compiled during an update counts as one kernel, with no temporaries."""
+    """Inside, a function that is compiled during an update counts as one kernel."""
 
     def compile(real: Callable[..., Any], function: Any = None, *args: Any, **kwargs: Any) -> Any:
         if function is None or kwargs.get("disable") or not _is_updating(events()):
@@ -51,11 +51,10 @@ def _run_fused(events: Callable[[], list[Event]], function: Any, /, *args: Any, 
     for allocation in temporaries:
         allocation.bytes = 0
     with _torch.no_function_modes():
-        size = sum(
-            size_of(part) for t in flat_tensors(*args, *kwargs.values()) for part in _torch.dense_parts(t)
-        )
-    events()[start:] = [
-        *(e for e in inside if type(e) is not Operator),
-        Operator("update", bytes_moved=2 * size),
-    ]
+        tensors = flat_tensors(*args, *kwargs.values())
+        size = sum(size_of(part) for tensor in tensors for part in _torch.dense_parts(tensor))
+        # A quantized state is made in float32 first, since its scales need all of its new values.
+        wide = [Allocation(4 * t.numel(), op="update") for t in tensors if len(_torch.dense_parts(t)) > 1]
+    kept = (event for event in inside if type(event) is not Operator)
+    events()[start:] = [*kept, *wide, Operator("update", bytes_moved=2 * size), *map(Release, wide)]
     return result

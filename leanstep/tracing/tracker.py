@@ -20,10 +20,12 @@ from leanstep.tracing.costs import Cost, cost_of
 from leanstep.tracing.cuda.scratch import workspace_bytes
 from leanstep.tracing.labels import Labels
 from leanstep.tracing.target import Target
+from leanstep.units import MIB
 
 # Under any dispatch mode autograd copies in these, where it otherwise writes into the first argument.
 _IN_PLACE_WHEN_UNOBSERVED = {"add", "index_put", "scatter_add", "scatter", "index_add", "masked_scatter"}
 _SOLE_USERS = 2  # of a storage: one tensor, and the Python object that carries our weak reference
+_BESIDE_A_POOL = 60 * MIB  # gaps among the weights, which the graphs' pool cannot use. Up to 58 was seen
 _NOWHERE = Origin()
 _MOST_PLACES_PER_ASSUMPTION = 3
 
@@ -137,6 +139,7 @@ class AllocationTracker:
                 if type(event) is Allocation:
                     event.pooled = True
             self._graph_start = len(self._events)
+            self._uncertain_bytes = max(self._uncertain_bytes, _BESIDE_A_POOL * self._target.is_cuda)
         elif kind == "step":
             self._target = self._target.now()
             with _torch.no_function_modes():

@@ -171,19 +171,17 @@ class Graphed:
                 raise Unrepeatable(reason)
             return graphed
         except Unrepeatable as error:
-            reason = str(error)
+            reason, code = str(error), Code.LASTING
         except Exception as error:
             if isinstance(error, PlanViolation):
                 raise
             failure = tolerate(error, "Capturing a CUDA graph")[:-1]
-            if is_out_of_memory(error) and pool.has_graphs and len(self._ever_captured) > 1:
-                raise _Missed("memory runs out while capturing", is_stale=True) from None
-            reason = (
-                "memory ran out while capturing"
-                if is_out_of_memory(error)
-                else f"the capture failed: {failure}"
-            )
-        raise PlanViolation(NAME, reason, Code.LASTING)
+            reason, code = f"the capture failed: {failure}", Code.LASTING
+            if is_out_of_memory(error):
+                if pool.has_graphs and len(self._ever_captured) > 1:
+                    raise _Missed("memory runs out while capturing", is_stale=True) from None
+                reason, code = "memory ran out while capturing", Code.LARGER
+        raise PlanViolation(NAME, reason, code)
 
     def _weights(self, batch: Any) -> LossWeights | None:
         if (found := self._split(batch)) is None:

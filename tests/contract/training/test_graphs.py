@@ -77,4 +77,4 @@ def test_a_capture_that_fails_leaves_the_plain_result_and_the_reason(error, pool
 
     pool.capture = fail
     assert plain(cases.steady).error(lean(cases.steady, plan=SPLIT)) < 1e-4
-    assert "cuda_graphs is given up" in caplog.text and "captur" in caplog.text
+    assert "captur" in caplog.text

@@ -162,7 +162,7 @@ def test_torchaos_update_stays_compiled_during_backward_and_is_predicted_so(monk
     plan = {"activation_checkpointing": {}, "update_in_backward": {}}
     run = lean(case, steps=1, optimizer=optimizer, plan=plan)
     predicted, largest = run.trainer.report().chosen, max(w.nbytes for w in run.model.parameters())
-    assert predicted.by_category.get("temporaries", 0) < largest
+    assert predicted.by_category.get("temporaries", 0) < 2.2 * largest  # the two new moments
 
     def update(value):
         compiled.append(torch.compiler.is_compiling())
