@@ -77,7 +77,7 @@ class Follower(PhaseDetector):
         if loop is not None and not self.is_foreign() and loop.plans.is_on_host() and float(norm_type) > 0:
             device, order = loop.plans.backend.device, float(norm_type)
             tensors = [
-                torch.linalg.vector_norm(t.to(device, non_blocking=True), order) if t.is_pinned() else t
+                torch.linalg.vector_norm(t.to(device), order) if t.is_pinned() else t
                 for t in ([tensors] if isinstance(tensors, Tensor) else tensors)
             ]
         return real(tensors, norm_type, *args, **kwargs)
