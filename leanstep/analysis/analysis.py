@@ -86,7 +86,8 @@ class Analysis:
         return self.profile.effects()
 
     def _effects(self, block: Block) -> Effects:
-        return self.profile.effects(self.partitioner.calls_of(block))
+        effects = self.profile.effects(self.partitioner.calls_of(block))
+        return replace(effects, is_partial=not self.options.owns_loop)
 
     def reduces_to_scalar(self, block: Block) -> bool:
         calls = self.partitioner.calls_of(block)

@@ -144,7 +144,9 @@ class Loop:
     def module_called(self, call: Call, run: Callable[..., Any]) -> Any:
         self._follower.see_functions(False)
         try:
-            is_ours = self.holds(call.function)  # type: ignore[arg-type]
+            module: Any = call.function
+            # Under `functional_call` it has other weights, for which no plan was made.
+            is_ours = self.holds(module) and all(weight.is_leaf for weight in module.parameters())
             if is_ours and torch.is_grad_enabled():
                 self._begin_pass(call)
             elif self._round is None and self._recording is not None:

@@ -13,6 +13,7 @@ from leanstep.attachment.programs import is_stand_in
 from leanstep.core import trees
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks, Scope, entered
+from leanstep.runtime.iterators import rewindable
 
 
 class OpenPass:
@@ -42,6 +43,8 @@ class OpenPass:
         if not self._is_new:
             hooks.check_assumptions()
         self._is_new = False
+        if (snapshot := hooks.progress.snapshot) is not None and (places := snapshot.scope.reach.iterators):
+            self._scopes.enter_context(rewindable(places))  # a recomputation draws the same items again
         if self._step is None:
             self._step = ExitStack()
             self._step.enter_context(entered(hooks.around_step))

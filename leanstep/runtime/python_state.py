@@ -113,8 +113,11 @@ class PythonState:
 class Follower:
     """Takes the state of the same code again and again, and looks for it afresh only when it has moved."""
 
-    def __init__(self, find: Callable[[], Reach], also: Collection[str] = ()) -> None:
-        self._find, self._also = find, also
+    def __init__(
+        self, find: Callable[[], Reach], also: Collection[str] = (), *, thorough: bool = False
+    ) -> None:
+        """If `thorough`, each state copies as much as a trial's."""
+        self._find, self._also, self._thorough = find, also, thorough
         self.reach = find()
         self._last: PythonState | None = None
         self._size: int | None = None
@@ -136,7 +139,7 @@ class Follower:
         is_current, self._is_current = self._is_current, False
         if is_current and self._last is not None and not self.reach.iterators:  # which get stand-ins
             return self._last
-        state = PythonState(self.reach, also=self._also)
+        state = PythonState(self.reach, trial=self._thorough, also=self._also)
         size = state.size()
         self._size = size if self._size is None else self._size
         if size > self._size + _MOST_GROWTH:

@@ -31,6 +31,7 @@ class Effects:
     inputs: bool = False  # an argument is changed in place, during the call or after it
     generators: tuple[Any, ...] = field(default=(), compare=False)  # passed to an operator
     tensors: tuple[Tensor, ...] = field(default=(), compare=False)  # changed, though they are no buffers
+    is_partial: bool = False  # a loop's own code, which no trace has seen, runs before the backward pass
 
 
 def can_copy(tensor: Tensor) -> bool:
@@ -61,7 +62,9 @@ class SnapshotScope:
         """Unless it `follows`, it looks for new state only when a buffer has been replaced."""
         self.effects, self._device, self.follows = effects, device, follows or effects.moves_state
         self.follower = Follower(
-            find if self.follows else lambda: find().without_stock_layers(), effects.written
+            find if self.follows else lambda: find().without_stock_layers(),
+            effects.written,
+            thorough=effects.is_partial,
         )
         self._changing = set(effects.tensors)
         self._sort()
@@ -187,7 +190,8 @@ class Snapshot:
     @contextmanager
     def revisited(self, *, again: bool) -> Iterator[None]:
         """Go back for a while. Whatever happens inside leaves no mark on the present."""
-        states = [PythonState(state.reach, also=self.scope.effects.written) for state in self._states]
+        effects = self.scope.effects
+        states = [PythonState(s.reach, trial=effects.is_partial, also=effects.written) for s in self._states]
         random, tensors, past = RandomState(self._generators), list(self._values), list(self._values.values())
         present = [tensor.data for tensor in tensors]
         self._rewind_python()

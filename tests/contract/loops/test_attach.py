@@ -2,9 +2,11 @@
 
 import copy
 import gc
+import itertools
 import pickle
 import threading
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -217,6 +219,26 @@ def test_planning_inside_a_closure_keeps_the_accumulated_gradients():
         log.append(model[0].weight.grad)
 
     same_under(REDO, loop)
+
+
+def test_a_recomputed_block_reads_what_it_read_in_the_call():
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.ticks, self.table = itertools.count(1), numpy.ones(50_000)
+
+        def forward(self, x):
+            return (x * float(self.table[0] + next(self.ticks))).tanh()
+
+    def loop(model, optimizer, log):
+        for step in range(3):
+            loss = models.classify(model, models.labelled()(step))
+            model[1].body[2].table[0] += 1
+            loss.backward()
+            optimizer.step()
+            log.append(loss.item())
+
+    same_under(REDO, loop, lambda: models.tower(depth=2, extra=lambda: [Scaled()]))
 
 
 def test_a_model_that_is_not_attached_keeps_its_own_gradients():
