@@ -124,6 +124,7 @@ class Scope(TorchFunctionMode):
         self._tiler, self.graph = tiler, graph
         self._alive: WeakValueDictionary[int, Deferred] = WeakValueDictionary()
         self._numbers = count()
+        self._is_finished = False  # the user may keep one of its tensors, which must start no new region
 
     def finish(self, result: T) -> T:
         """Compute the result, and whatever else is still held: the weights will not stay as they are."""
@@ -133,6 +134,7 @@ class Scope(TorchFunctionMode):
             gc.collect(1)  # it may be held by a cycle only
         computed([*wanted, *self._held()])
         self._tiler.unfinished.discard(self.graph)
+        self._is_finished = True
         return settled(result)
 
     def _held(self) -> list[Deferred]:
@@ -179,7 +181,7 @@ class Scope(TorchFunctionMode):
                     torch.eye, tuple(args[0].shape), {"dtype": torch.bool, "device": args[0].device}
                 )
                 return self.call(Tensor.masked_fill_, (args[0], diagonal, args[1]), {})
-            if waiting or not written:
+            if waiting or not (written or self._is_finished):
                 try:
                     return self._deferred(name, func, args, kwargs, is_start=not waiting)
                 except NeedsData:

@@ -194,7 +194,7 @@ def test_they_are_planned_for_an_absent_card():
     [
         (segments(0), "at least 1"),
         (segments(share=1.5), "at most 1"),
-        (segments(blocks=["norm"]), "neither blocks"),
+        (segments(blocks=["norm"]), "none of blocks"),
         ({"activation_checkpointing": {"share": 0.5}}, "need segment_ratio"),
         (segments() | {"weight_streaming": {}}, "weight_streaming"),
     ],
