@@ -86,11 +86,10 @@ def is_internal(error: BaseException) -> bool:
         entry = entry.tb_next
     if innermost is None or frame_package(innermost.tb_frame) != OWN_PACKAGE:
         return False
+    if isinstance(error, AssertionError):  # torch's own are how it refuses some arguments
+        return innermost.tb_next is None
     # Passing a call on as f(*args), or raising as the real kernel would, is no slip.
-    return isinstance(error, AssertionError) or _opcode(innermost) not in (
-        "CALL_FUNCTION_EX",
-        "RAISE_VARARGS",
-    )
+    return _opcode(innermost) not in ("CALL_FUNCTION_EX", "RAISE_VARARGS")
 
 
 def raising_code(error: BaseException) -> list[CodeType]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from leanstep.planner.planner import Planner
 
 _EFFORT = 80_000  # traced operators, after which a plan is no longer refined
+_MOST_TRACES = 24  # likewise, where each candidate is traced or run
 _LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of a plan that fits
 _POOL_GAPS = 120 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
 _HOST_SURPRISE = 1.2  # steps that wait for the host ran this much over their predictions, and replays did not
@@ -93,7 +94,7 @@ class Selection:
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
         self._checked: dict[Plan, Decision | None] = {}
         self._scores: dict[tuple[Plan, int], Score] = {}
-        self._has_found = False  # an estimate that fits, in this round of the search
+        self._has_found = False  # a plan that seems to fit, in this round of the search
         self._deadline = self._predictor.operators + _EFFORT
 
     def best(self, base: Plan) -> Decision:
@@ -173,7 +174,8 @@ class Selection:
         return self._scores[plan, spare]
 
     def _score(self, plan: Plan, room: int) -> Score:
-        if self._has_found and self._size > _LARGE_STEP and not self.planner.estimator.is_recorded(plan):
+        is_large = self._estimates and self._size > _LARGE_STEP
+        if self._has_found and is_large and not self.planner.estimator.is_recorded(plan):
             return Score(fails=True)
         outcome, host = self._outcome(plan), self.limits.host
         if outcome.error:
@@ -188,7 +190,7 @@ class Selection:
         elif outcome.trace is None:
             need += self._errors.get(frozenset(plan.strategies), max([0, *self._errors.values()]))
             need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 10)
-        self._has_found |= self._estimates and need <= room
+        self._has_found |= need <= room
         if self._waits_for_host and claims(plan, Resource.LAUNCHES):
             seconds /= _HOST_SURPRISE
         for strategy in strategies_of(plan):
@@ -248,9 +250,11 @@ class Selection:
         return plan
 
     def _engine(self, choices: dict[str, Choice], base: Plan, score: Callable[[Plan], Score]) -> Search:
-        return Search(
-            choices, base, score, self.limits.room, lambda: self._predictor.operators > self._deadline
-        )
+        return Search(choices, base, score, self.limits.room, self._is_spent)
+
+    def _is_spent(self) -> bool:
+        has_tried_many = self._has_found and len(self._predictor.outcomes) > _MOST_TRACES
+        return has_tried_many or self._predictor.operators > self._deadline
 
     def _choices(self, names: list[str], base: Plan, declined: dict[str, Declined]) -> dict[str, Choice]:
         choices = {}

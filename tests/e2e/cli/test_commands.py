@@ -144,7 +144,7 @@ def test_a_faulty_file_gets_the_cause_and_its_own_line(command, old, new, words)
         (["workload.py", "--budget", "-1GB"], "not a size"),
         (["workload.py", "--budget", "8"], "8GiB"),
         (["workload.py", "--batch-size", "0"], "1 or more"),
-        (["workload.py", "--gpu", "h1000"], "H100"),
+        (["workload.py", "--gpu", "rxt 3060"], "RTX 3060"),
         (["workload.py", "--device", "cuda:99"], "cuda" if torch.cuda.is_available() else "--gpu"),
         (["workload.py", "--gpu", "h100", "--device", "cpu"], "not allowed"),
         (["workload.py", "--lora"], "does not apply"),

@@ -72,7 +72,7 @@ def test_the_cache_of_a_nested_text_model_is_turned_off(tmp_path):
     config.save_pretrained(tmp_path)
     loaded = load_hub_model(Request(TargetSpec("hub", str(tmp_path)), seq_len=8))
     assert not loaded.workload.model.config.text_config.use_cache
-    assert "model.config.get_text_config().use_cache = False" in loaded.advise([])
+    assert "model.config.get_text_config().use_cache = False" in loaded.advise({})
 
 
 @pytest.fixture

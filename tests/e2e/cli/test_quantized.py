@@ -46,6 +46,8 @@ def test_a_quantized_repository_is_built_from_its_config_as_it_would_load(saved,
 
 
 def test_qlora_with_8_bit_adam_and_clipping(command, saved):
+    # It keeps other tests' overrides by the ids of their weights, which come round again.
+    pytest.importorskip("bitsandbytes").optim.GlobalOptimManager.get_instance().initialize()
     options = ("--quantize", "NF4", "--optimizer", "adamw-8bit", "--max-grad-norm", 0.5, "--lora", 16)
     report = command("plan", "llama", *options, *STEP).report
     stored = sum(tensor.nbytes for tensor in really_loaded("nf4").state_dict().values())
