@@ -79,7 +79,7 @@ class GraphedPass:
         """`watcher` reads the loss's counts. The loss is weighted by `lead`, the one that it divides by."""
         self._inputs = {id(tensor): tensor.clone() for tensor in trees.tensors_in(batch)}
         self._plain = _plain_leaves(batch)
-        batch = trees.map_tensors(lambda tensor: self._inputs[id(tensor)], batch)
+        self.batch = batch = trees.map_tensors(lambda tensor: self._inputs[id(tensor)], batch)
         with passes.hooks.detached():
             self.record = CallRecord(passes.plain_forward, batch, decisions, pool.device)
             if difference := self.record.difference(batch):

@@ -129,6 +129,8 @@ class Graphed:
         if missing := set(shapes) - graphs.keys():
             if len(graphs) + len(missing) > MOST_GRAPHS:
                 raise _Missed(f"the batches have more than {MOST_GRAPHS} shapes")
+            # A step checks only its first graph, so all must agree with the code as it is at each capture.
+            self._check(passes, [(graphed, graphed.batch) for graphed in graphs.values()])
             if missing & self._ever_captured:
                 self._spend(_RECAPTURE, "other work keeps needing the graphs' memory")
             if not self._is_verified:

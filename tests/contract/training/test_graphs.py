@@ -1,5 +1,7 @@
 """The guards of `cuda_graphs`, against the plain loop, with a stand-in that replays operators on the CPU."""
 
+import os
+
 import pytest
 import torch
 
@@ -78,3 +80,20 @@ def test_a_capture_that_fails_leaves_the_plain_result_and_the_reason(error, pool
     pool.capture = fail
     assert plain(cases.steady).error(lean(cases.steady, plan=SPLIT)) < 1e-4
     assert "captur" in caplog.text
+
+
+def test_a_graph_from_before_a_change_is_not_replayed_behind_a_new_one(monkeypatch):
+    def case():
+        model = cases.models.tower()
+
+        def loss_fn(model, batch):
+            return cases.models.classify(model, batch) * (2.0 + (int(os.environ["STEP"]) >= cases.CHANGE))
+
+        def make_batch(step):  # in two parts: of 4 and 4 rows, and then of 5 and 4
+            monkeypatch.setenv("STEP", str(step))
+            return cases.models.labelled(9 if step == 0 or step >= cases.CHANGE else 8)(step)
+
+        return model, make_batch, loss_fn
+
+    plan = GRAPHS | {"gradient_accumulation": {"micro_batch_size": 5}}
+    assert plain(case, steps=STEPS).error(lean(case, steps=STEPS, plan=plan)) < 1e-4
