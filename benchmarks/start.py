@@ -47,13 +47,17 @@ def plans(name):
     workload = runpy.run_path(str(WORKLOADS / f"{name}.py"))
     model, batch = workload["build_model"](), workload["build_batch"](workload["BATCH_SIZE"])
     arguments = model, workload["build_optimizer"](model), workload["loss_fn"], batch
+    fits = []
 
     def plan():
-        assert leanstep.plan(*arguments, gpu="h100", budget=MIB[name] << 20, mixed_precision="bf16").fits
+        fits.append(
+            leanstep.plan(*arguments, gpu="h100", budget=MIB[name] << 20, mixed_precision="bf16").fits
+        )
 
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         cold = cpu_seconds(plan)
-        return {"cold": cold, "warm": cpu_seconds(plan) if os.listdir(os.environ["XDG_CACHE_HOME"]) else None}
+        warm = cpu_seconds(plan) if os.listdir(os.environ["XDG_CACHE_HOME"]) else None
+    return {"cold": cold, "warm": warm, "fits": all(fits)}
 
 
 class Residual(nn.Sequential):

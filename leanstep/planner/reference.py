@@ -3,8 +3,6 @@
 It shares no code with any strategy. Nothing runs twice, early or on another stream.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from leanstep import _torch
 from leanstep.runtime.blocks import Block, Forward
-from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.hooks import Hooks, after_each_gradient
 from leanstep.runtime.placement import Placement
 
 
@@ -58,17 +56,8 @@ def run_by_blocks(hooks: Hooks, placement: Placement, blocks: dict[Block, list[T
             return tensor.detach().detach
         return partial(tensor.detach().cpu().to, tensor.device)
 
-    @contextmanager
-    def handing_on() -> Iterator[None]:
-        handles = [p.register_post_accumulate_grad_hook(take) for p in resident if p.requires_grad]
-        try:
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
-
     resident = set(hooks.parameters) - placement.weights_on_host
-    hooks.around_step.append(handing_on)
+    hooks.around_step.append(partial(after_each_gradient, resident, take))
     hooks.around_forward.append(partial(saved_tensors_hooks, pack, lambda unpack: unpack()))
     for block in blocks:
         hooks.wrap(block, partial(partial, run, block))  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """What strategies attach to a model and its optimizers. None of it needs a closure."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -219,4 +219,14 @@ def entered(scopes: list[Scope]) -> Iterator[None]:
     with ExitStack() as stack:
         for scope in scopes:
             stack.enter_context(scope())
+        yield
+
+
+@contextmanager
+def after_each_gradient(parameters: Iterable[Tensor], hook: Callable[[Tensor], None]) -> Iterator[None]:
+    """Inside, `hook` is called with each trained parameter once a backward pass has added to its gradient."""
+    with ExitStack() as stack:
+        for parameter in parameters:
+            if parameter.requires_grad:
+                stack.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
         yield

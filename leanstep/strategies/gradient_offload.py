@@ -1,8 +1,8 @@
 """Send each gradient to the host as it completes, for steps whose clipping rules out updating it at once."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from torch import Tensor
@@ -11,7 +11,7 @@ from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import size_of
 from leanstep.core.resources import Resource
-from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.hooks import Hooks, after_each_gradient
 from leanstep.runtime.optimizer_state import has_step_hooks
 from leanstep.strategies.base import Declined, Strategy, rejected, require_host, require_parts
 from leanstep.tracing.estimate import Estimate
@@ -58,17 +58,8 @@ class GradientOffload(Strategy):
                 parameter.grad = None
                 hooks.host_gradients.add(parameter, gradient, updater)
 
-        @contextmanager
-        def hooked() -> Iterator[None]:
-            resident = (p for p in moved if p.requires_grad and p not in hooks.placement.weights_on_host)
-            handles = [p.register_post_accumulate_grad_hook(send) for p in resident]
-            try:
-                yield
-            finally:
-                for handle in handles:
-                    handle.remove()
-
-        hooks.around_step.append(hooked)
+        # A streamed weight's gradient never reaches the weight, so its hook is not called.
+        hooks.around_step.append(partial(after_each_gradient, moved, send))
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:
         estimate.update.in_parts = True

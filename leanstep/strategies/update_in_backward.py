@@ -11,7 +11,7 @@ from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.core.faults import PlanViolation
 from leanstep.core.resources import Resource
-from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.hooks import Hooks, after_each_gradient
 from leanstep.runtime.optimizer_state import has_step_hooks
 from leanstep.strategies.base import Strategy, rejected, require_parts
 from leanstep.tracing.estimate import Estimate
@@ -80,12 +80,8 @@ class UpdateInBackward(Strategy):
         def hooked() -> Iterator[None]:
             taken.clear()
             aliases.update((parameter, _torch.aliases(parameter)) for parameter in early)
-            handles = [p.register_post_accumulate_grad_hook(update) for p in early if p.requires_grad]
-            try:
+            with after_each_gradient(early, update):
                 yield
-            finally:
-                for handle in handles:
-                    handle.remove()
 
         hooks.around_step.append(hooked)
 
