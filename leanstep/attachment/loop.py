@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -31,7 +31,7 @@ from leanstep.core.errors import LeanstepError, UsageError
 from leanstep.core.faults import Failure, PlanViolation, is_out_of_memory, logger
 from leanstep.planner.measure import held_tensors
 from leanstep.reporting.report import DoesNotFitError, Report
-from leanstep.runtime.hooks import Hooks
+from leanstep.runtime.hooks import Hooks, Scope
 from leanstep.runtime.optimizer_set import parts_of
 from leanstep.runtime.optimizer_state import members
 
@@ -56,6 +56,7 @@ class Loop:
         self.model, self.optimizer = one_model(model), one_optimizer(optimizer)
         self.plans = Plans(self.model, self.optimizer, settings, owner)
         self.on_refusal: Callable[[LeanstepError], None] | None = None  # if set, the loop then runs as it is
+        self.as_in_training: Scope = nullcontext  # for a report, which traces the step again
         self.is_closed = False
         for other in list(_LOOPS):
             if other.holds(self.model):
@@ -93,7 +94,7 @@ class Loop:
         if (record := self.plans.record) is None:
             raise UsageError("There is no plan before the model's first call. Run a training step first.")
         self.plans.controller.forget_placement()
-        with self.plans.aside.as_whole():
+        with self.as_in_training(), self.plans.aside.as_whole():
             return record.report()
 
     def close(self) -> None:

@@ -1,7 +1,8 @@
 """transformers' `Trainer`, and its subclasses in TRL and sentence-transformers, inside a memory budget."""
 
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, TypeVar
 from unittest.mock import patch
@@ -250,14 +251,30 @@ class Driver:
         """Leave recomputing to the plan. If that cannot fit, the trainer's own checkpoints return."""
         self._checkpointed = switch_checkpoints_off(loop.model)
         loop.plans.before_giving_up = [self._checkpoint_again] if self._checkpointed else []
-        budget, on_cpu = loop.plans.controller.limits.budget, not loop.plans.backend.is_accelerator
+        loop.as_in_training = nullcontext
         try:
-            with head_within(loop.model, budget, on_cpu=on_cpu):
+            with _head_within(loop):
                 yield
         finally:
+            loop.as_in_training = partial(_as_it_was, weakref.ref(loop), list(self._checkpointed or ()))
             self._checkpoint_again()
             self._checkpointed = None
 
     def _checkpoint_again(self) -> None:
         while self._checkpointed:
             setattr(*self._checkpointed.pop(), True)
+
+
+def _head_within(loop: Loop) -> AbstractContextManager[None]:
+    budget, on_cpu = loop.plans.controller.limits.budget, not loop.plans.backend.is_accelerator
+    return head_within(loop.model, budget, on_cpu=on_cpu)
+
+
+@contextmanager
+def _as_it_was(loop: Any, checkpoints_off: list[tuple[nn.Module, str]]) -> Iterator[None]:
+    """The model as the latest training ran it."""
+    with ExitStack() as undo:
+        for module, flag in checkpoints_off:
+            undo.enter_context(patch.object(module, flag, False))
+        undo.enter_context(_head_within(loop()))
+        yield

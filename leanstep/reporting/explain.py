@@ -1,5 +1,6 @@
 """Turn a decision into a report."""
 
+import math
 from dataclasses import replace
 
 from leanstep.core.figures import Candidate, Footprint, Source, StrategyRow
@@ -36,6 +37,10 @@ def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None)
     if not planner.options.explains or source == "measured":
         chosen = predictor.trace(plan, attribute=True)
         textbook = textbook and predictor.trace(planner.base, attribute=True, textbook=True)
+    notes = list(planner.assumptions)
+    if source == "predicted" and not _has_same_peak(chosen, decision.trace, hardware):
+        chosen = decision.trace
+        notes.append("The step has changed since it was planned. Only the plan's own figures are from then.")
     baseline = own_loop or textbook or chosen
     cap = limits.room if decision.fits else None
     report = _report(baseline, hardware, limits, source)
@@ -45,9 +50,15 @@ def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None)
     report.margin_bytes = safety_margin(chosen, hardware, limits.room)
     report.shortfall_bytes = 0 if decision.fits else max(0, decision.need - limits.room)
     report.ranks = planner.options.ranks
-    report.assumptions = list(dict.fromkeys([*planner.assumptions, *report.assumptions, *chosen.assumptions]))
+    report.assumptions = list(dict.fromkeys([*notes, *report.assumptions, *chosen.assumptions]))
     report.strategies = _Rows(planner, decision, report).all()
     return report, baseline
+
+
+def _has_same_peak(first: Trace, second: Trace, hardware: Hardware) -> bool:
+    return first is second or math.isclose(
+        peak_bytes(first, hardware), peak_bytes(second, hardware), rel_tol=0.05
+    )
 
 
 def explain_loop(trace: Trace, hardware: Hardware, limits: Limits, reason: str) -> Report:

@@ -183,7 +183,11 @@ def test_supervised_fine_tuning(tmp_path):
         args = arguments(trl.SFTConfig, tmp_path)
         return trained(trl.SFTTrainer, budget, model=llama(4), args=args, **trl_parts({"text": texts(0)}))
 
-    assert {"mean_token_accuracy", "num_tokens"} <= in_half(train).log[0].keys()
+    run = in_half(train)
+    assert {"mean_token_accuracy", "num_tokens"} <= run.log[0].keys()
+    report = run.lean.report()  # after training, when TRL has its own tile and its checkpoints back
+    assert report.fits and report.chosen.peak_allocated_bytes <= report.budget_bytes
+    assert not any("has changed" in note for note in report.assumptions)
 
 
 def test_direct_preference_optimisation(tmp_path):
