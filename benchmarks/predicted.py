@@ -2,7 +2,9 @@
 
 import gzip
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -12,19 +14,32 @@ from leanstep._torch import find_operator
 from leanstep.core import tracer
 from leanstep.core.trace import Allocation, Note, Release
 from leanstep.runtime.workload import Workload
+from leanstep.tracing.cuda import attention
 from leanstep.tracing.fakes import fake_like
 from leanstep.tracing.simulation import simulate, simulate_script, without_data
 
 RECORDINGS = Path(__file__).parent / "recordings"
 
 
-def recording(name):
-    """Rows that benchmarks.record measured on an H100."""
+def _read(name):
     plain = RECORDINGS / f"{name}.json"
     text = (
         plain.read_bytes() if plain.exists() else gzip.decompress(plain.with_suffix(".json.gz").read_bytes())
     )
-    return json.loads(text)["rows"]
+    return json.loads(text)
+
+
+def recording(name):
+    """Rows that benchmarks.record measured on an H100."""
+    return _read(name)["rows"]
+
+
+@contextmanager
+def as_recorded():
+    """Inside, attention's kernel is the one that the recordings' torch picks. Later ones pick others."""
+    release = _read("attention")["measured_on"]["torch"]
+    with patch.object(attention, "torch_release", lambda: release):
+        yield
 
 
 def build(name, hardware, batch_size=None):

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.architectures import models
-from benchmarks.predicted import build, recording, trace_of, trace_of_row
+from benchmarks.predicted import as_recorded, build, recording, trace_of, trace_of_row
 from leanstep.backends.cards import find_card
 from leanstep.core.errors import TraceTooLongError
 from leanstep.core.trace import Operator
@@ -32,6 +32,7 @@ H100 = find_card("H100")
 SMALL_WORKLOADS = ("resnet50", "unet_dice", "flow_log_prob", "lstm_time_first", "graph_sparse_mm")
 
 
+@as_recorded()
 def accuracy(_):
     measured = recording("models")
     groups = {
@@ -69,6 +70,7 @@ def budgets(options):
     options.file.write_text(json.dumps(rows))
 
 
+@as_recorded()
 def fits(_):
     for expandable, title in ((True, "expandable segments"), (False, "fixed segments")):
         rows = [row for row in recording("fits") if row["expandable"] == expandable]

@@ -32,9 +32,14 @@ class Attention(NamedTuple):
         return self.mask is not None and self.mask.requires_grad
 
 
+def torch_release() -> str:
+    """The torch whose rules apply."""
+    return torch.__version__
+
+
 def _groups_in_every_kernel() -> bool:
     """Whether the efficient kernel takes grouped queries too, and each takes one head of keys unasked."""
-    return tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
+    return tuple(map(int, torch_release().split(".")[:2])) >= (2, 14)
 
 
 def _suits_fused_kernels(call: Attention, *, grouped_queries: bool) -> bool:

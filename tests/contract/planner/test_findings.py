@@ -105,9 +105,16 @@ class Attention(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("kind", "title"), [("by hand", "written out"), ("grouped", "fell to"), ("fused", None)]
+    ("kind", "release", "title"),
+    [
+        ("by hand", torch.__version__, "written out"),
+        ("fused", torch.__version__, None),
+        ("grouped", "2.13.0", "fell to"),
+        ("grouped", "2.14.0", None),  # from which on the efficient kernel takes them
+    ],
 )
-def test_square_attention_is_told_from_a_fused_kernel(kind, title):
+def test_square_attention_is_told_from_a_fused_kernel(kind, release, title, monkeypatch):
+    monkeypatch.setattr("leanstep.tracing.cuda.attention.torch_release", lambda: release)
     found = findings(Attention(kind), torch.randn(2, 4, 2048, 32))
     assert "large_tensor" not in found
     if title is None:

@@ -166,8 +166,7 @@ def test_grouped_queries_get_the_kernel_of_that_system_and_torch(
         )
         F.scaled_dot_product_attention(query, key, value, enable_gqa=key_heads > 1).sum().backward()
 
-    traced(T4, lambda: None)  # torch's own imports need its real version
-    monkeypatch.setattr(torch, "__version__", version)
+    monkeypatch.setattr("leanstep.tracing.cuda.attention.torch_release", lambda: version)
     trace = traced(find_card(card), attend)
     names = " ".join(event.name for event in trace.events if isinstance(event, Operator))
     assert next((fused for fused in ("flash", "efficient") if fused in names), "math") == kernel

@@ -7,7 +7,14 @@ import pytest
 import torch
 
 from benchmarks.architectures import layers
-from benchmarks.predicted import peak_and_kept, predict_case, predict_kernel, recording, trace_of_row
+from benchmarks.predicted import (
+    as_recorded,
+    peak_and_kept,
+    predict_case,
+    predict_kernel,
+    recording,
+    trace_of_row,
+)
 from leanstep.backends.cards import find_card
 from leanstep.core.trace import Allocation, Release, Trace
 from leanstep.tracing.allocator import replay, runs_under, smallest_cap
@@ -18,6 +25,12 @@ from leanstep.units import MIB
 from tests.contract.tracing.support import H100
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse", "ignore:Mismatch dtype")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def rules_of_the_recordings():
+    with as_recorded():
+        yield
 
 
 def label(row):
