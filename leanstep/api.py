@@ -11,6 +11,7 @@ from leanstep.backends.select import backend_for, resolve_device, resolve_hardwa
 from leanstep.core import progress
 from leanstep.core.errors import UsageError
 from leanstep.core.figures import BenchRow, Verification
+from leanstep.core.garbage import full_collections_deferred
 from leanstep.core.hardware import Hardware
 from leanstep.core.options import Options
 from leanstep.core.plans import Plan
@@ -111,7 +112,7 @@ def plan_workload(
     )
     backend = backend_for(hardware, where)
     limits = resolve_limits(budget, host_memory, backend)
-    with progress.shown():
+    with progress.shown(), full_collections_deferred():
         planner = Planner(checked(workload), backend, options)
         decision = planner.decide(limits, barred or {})
         report = full_report(planner, decision, baseline)

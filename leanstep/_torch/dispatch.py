@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -64,32 +65,45 @@ def schema(operator: Any) -> Any:
     return getattr(operator, "_schema", None)
 
 
+@cache
 def op_name(op: Any) -> str:
     return op._schema.name.partition("::")[2]
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+@cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+@cache
+def has_tag(op: Any, name: str) -> bool:
+    return getattr(torch.Tag, name) in op.tags
+
+
+@cache
+def _defaults(op: Any) -> dict[str, Any]:
+    return {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()}
+
+
+@cache
+def _written_names(op: Any) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator's arguments by name, defaults included."""
-    arguments = op._schema.arguments
-    defaults = {a.name: a.default_value for a in arguments if a.has_default_value()}
-    return defaults | dict(zip((a.name for a in arguments), args, strict=False)) | kwargs
+    return _defaults(op) | dict(zip(argument_names(op), args, strict=False)) | kwargs
 
 
 def written_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """What an operator changes in place. Batch norm does so without declaring it."""
-    name, arguments = op_name(op), op._schema.arguments
+    name = op_name(op)
     if "batch_norm" in name and "backward" not in name:
         named = named_arguments(op, args, kwargs)
         statistics = [named.get("running_mean"), named.get("running_var")]
         return statistics if named.get("training", "no_" not in name) else []
-    if not op._schema.is_mutable:
-        return []
-    named = named_arguments(op, args, kwargs)
-    return [named.get(a.name) for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+    written = _written_names(op)
+    return list(map(named_arguments(op, args, kwargs).get, written)) if written else []
 
 
 def is_composite(operator: Any) -> bool:

@@ -24,6 +24,7 @@ from leanstep.control.plan_cache import CachedPlan, PlanCache, Shape, grown
 from leanstep.control.record import Record, refusal
 from leanstep.core import progress
 from leanstep.core.faults import Failure, is_out_of_memory, logger
+from leanstep.core.garbage import full_collections_deferred
 from leanstep.core.options import Options
 from leanstep.core.plans import Plan
 from leanstep.core.reasons import Code
@@ -181,7 +182,7 @@ class Controller:
     def _plan(self, batch: Any, shape: Shape, train: bool, *, headroom: bool) -> CachedPlan | Failure:
         self._arranged = None  # verification may move things
         self.backend.drop_graphs()
-        with self._job.as_whole(), progress.shown():
+        with self._job.as_whole(), progress.shown(), full_collections_deferred():
             planned, planner, decision, failure = self._choose(batch, shape, train, headroom)
             if failure is not None:
                 return failure

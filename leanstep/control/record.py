@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from leanstep import _torch
 from leanstep.core.figures import Footprint, Verification
+from leanstep.core.garbage import full_collections_deferred
 from leanstep.core.resources import Resource
 from leanstep.planner.decision import Decision
 from leanstep.planner.measure import highest
@@ -44,7 +45,7 @@ class Record:
 
     def report(self) -> Report:
         if self._report is None:
-            with self._as_planned(), self._without_later_hooks():
+            with self._as_planned(), self._without_later_hooks(), full_collections_deferred():
                 self._report = full_report(self._planner, self.decision)
         report = replace(self._report, verification=self.verification if self.decision.fits else None)
         if self.measured:

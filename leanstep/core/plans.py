@@ -1,7 +1,7 @@
 """A plan: which strategies to use, and with which settings."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,10 @@ class Plan:
         return name in self.strategies
 
     def __hash__(self) -> int:
-        return hash(json.dumps(self.strategies, sort_keys=True))
+        """A list of blocks counts by its length, which is quick and tells most of them apart."""
+        settings = ((name, *item) for name, own in self.strategies.items() for item in own.items())
+        parts = [(n, key, len(value) if isinstance(value, Sized) else value) for n, key, value in settings]
+        return hash(frozenset([*self.strategies, *parts]))
 
     def using(self, name: str, settings: Settings | None) -> "Plan":
         """A copy with one strategy set, or removed if `settings` is None."""

@@ -11,6 +11,7 @@ from leanstep.core.trace import Trace
 from leanstep.planner.budget import Limits
 from leanstep.planner.decision import Decision
 from leanstep.planner.planner import Planner
+from leanstep.planner.predictor import Outcome
 from leanstep.reporting.findings import find
 from leanstep.reporting.platform import platform_assumptions
 from leanstep.reporting.report import Report
@@ -28,8 +29,13 @@ _EXPANDABLE, _COMPILE = claimant(Resource.ALLOCATOR), claimant(Resource.OPERATOR
 def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> tuple[Report, Trace]:
     """`own_loop` is a script's loop, which then stands in for the textbook one. Also returns the baseline."""
     predictor, hardware, limits, plan = planner.predictor, planner.hardware, decision.limits, decision.plan
+
+    def fits(outcome: Outcome) -> bool:
+        is_chosen = decision.fits and outcome.trace is decision.trace
+        return is_chosen or planner.fits(outcome, limits.room)
+
     candidates = [
-        Candidate(summary(tried), outcome.peak, outcome.seconds, planner.fits(outcome, limits.room))
+        Candidate(summary(tried), outcome.peak, outcome.seconds, fits(outcome))
         for tried, outcome in predictor.outcomes.items()
         if not outcome.error
     ]

@@ -4,11 +4,11 @@ import dataclasses
 import random
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from leanstep.core.hardware import Hardware
-from leanstep.core.trace import Allocation, Event, Note, Release, Trace
-from leanstep.tracing.cuda.caching_allocator import GRAIN, CachingAllocator, MemoryBlock, rounded
+from leanstep.core.trace import Allocation, Event, Note, Operator, Release, Trace
+from leanstep.tracing.cuda.caching_allocator import GRAIN, CachingAllocator, MemoryBlock
 from leanstep.units import MIB
 
 # Close to the cap, running is partly luck. A later step or another layout of the weights can fragment
@@ -26,59 +26,75 @@ class Replay(NamedTuple):
     was_short: bool  # the cap was reached
 
 
-def device_events(trace: Trace) -> Iterator[tuple[Allocation, bool]]:
-    """Each allocation of device memory with True, and its release with False."""
+# What the allocator sees of a trace: each allocation with True and its release with False, and None with
+# False where a step begins. An allocation that has been released may come again.
+Requests = list[tuple[Any, bool]]
+_STEP = (None, False)
+
+
+def _requests(trace: Trace) -> Requests:
+    requests: Requests = []
     for event in trace.events:
+        if type(event) is Operator:
+            continue
         if type(event) is Allocation:
             if event.bytes and not event.on_host:
-                yield event, True
-        elif type(event) is Release and event.allocation.bytes and not event.allocation.on_host:
-            yield event.allocation, False
+                requests.append((event, True))
+        elif type(event) is Release:
+            if event.allocation.bytes and not event.allocation.on_host:
+                requests.append((event.allocation, False))
+        elif type(event) is Note and event.kind == "step":
+            requests.append(_STEP)
+    return requests
 
 
 def live_peak(trace: Trace, *, grain: int, optional: bool = True) -> int:
     """The most bytes alive at once, each allocation rounded up to `grain`."""
     live = peak = 0
-    for allocation, is_new in device_events(trace):
-        if optional or not allocation.optional:
-            size = rounded(allocation.bytes, grain)
-            live += size if is_new else -size
+    for allocation, is_new in _requests(trace):
+        if allocation is not None and (optional or not allocation.optional):
+            grains = -(-allocation.bytes // grain)
+            live += grains if is_new else -grains
             if live > peak:
                 peak = live
-    return peak
+    return peak * grain
 
 
 def replay(trace: Trace, cap: int | None = None, *, expandable: bool = False) -> Replay | None:
     """Run a trace through the allocator. None if it runs out of memory under the cap."""
+    return _run(_requests(trace), cap, expandable)
+
+
+def _run(requests: Requests, cap: int | None, expandable: bool) -> Replay | None:
     allocator = CachingAllocator(cap, expandable=expandable)
     blocks: dict[Allocation, MemoryBlock] = {}
     sizes: dict[Allocation, int] = {}
     refused: set[tuple[str, int]] = set()  # cuDNN keeps the plan that it fell back to
-    for event in trace.events:
-        if type(event) is Release:
-            if event.allocation in blocks:
-                allocator.free(blocks.pop(event.allocation))
-        elif type(event) is Allocation and event.bytes and not event.on_host:
-            if event.optional and (event.op, event.bytes) in refused:
+    for allocation, is_new in requests:
+        if is_new:
+            if refused and allocation.optional and (allocation.op, allocation.bytes) in refused:
                 continue
-            block = allocator.allocate(event.bytes, for_graph=event.pooled)
+            block = allocator.allocate(allocation.bytes, allocation.pooled)
             if block is not None:
-                blocks[event], sizes[event] = block, block.size
-            elif event.optional:
-                refused.add((event.op, event.bytes))
+                blocks[allocation], sizes[allocation] = block, block[2]
+            elif allocation.optional:
+                refused.add((allocation.op, allocation.bytes))
             else:
                 return None
-        elif type(event) is Note and event.kind == "step":
+        elif allocation in blocks:
+            pool, start, size = blocks.pop(allocation)
+            pool.add(start, size)
+        elif allocation is None:
             allocator.given_back = 0
     return Replay(sizes, allocator.peak_reserved, allocator.given_back, allocator.was_short)
 
 
-def _continued(trace: Trace, steps: int) -> Trace:
-    """The trace, with its last step run again and again."""
-    starts = [i for i, event in enumerate(trace.events) if type(event) is Note and event.kind == "step"]
+def _continued(requests: Requests, steps: int) -> Requests:
+    """The requests, with their last step run again and again."""
+    starts = [position for position, request in enumerate(requests) if request is _STEP]
     if len(starts) < 2:
-        return trace
-    last = list(device_events(Trace(trace.events[starts[-1] :])))
+        return requests
+    last = requests[starts[-1] + 1 :]
     made = {allocation for allocation, is_new in last if is_new}
     released = {allocation for allocation, is_new in last if not is_new}
     # What a step leaves behind, such as its loss, stands where its like from the step before stood.
@@ -87,47 +103,49 @@ def _continued(trace: Trace, steps: int) -> Trace:
         if allocation not in released:
             left[allocation.bytes, allocation.op].append(allocation)
     heirs = {a: left[a.bytes, a.op].popleft() for a, _ in last if a not in made and left[a.bytes, a.op]}
-    recurring = (made & released) | set(heirs.values())
-    events: list[Event] = list(trace.events)
-    before = {allocation: allocation for allocation in recurring}
+    recurring, longer = made & released, list(requests)
+    before = {heir: heir for heir in heirs.values()}
     for _ in range(steps):
-        now = {allocation: dataclasses.replace(allocation) for allocation in recurring}
-        for allocation, is_new in last:
-            if allocation in recurring:
-                events.append(now[allocation] if is_new else Release(now[allocation]))
+        now = {heir: dataclasses.replace(heir) for heir in before}
+        for request in last:
+            if (allocation := request[0]) in recurring:
+                longer.append(request)
+            elif allocation in now:
+                longer.append((now[allocation], True))
             elif allocation in heirs:
-                events.append(Release(before[heirs[allocation]]))
+                longer.append((before[heirs[allocation]], False))
         before = now
-    return Trace(events)
+    return longer
 
 
-def _with_holes(trace: Trace, seed: int) -> Trace:
-    """The trace, with gaps between its residents such as building a model leaves."""
-    start = next((i for i, event in enumerate(trace.events) if type(event) is not Allocation), 0)
-    pick, residents = random.Random(seed), trace.events[:start]
+def _with_holes(requests: Requests, residents: list[Event], seed: int) -> Requests:
+    """The requests, with gaps between the residents such as building a model leaves."""
+    pick, spaced = random.Random(seed), list(residents)
     holes = [Allocation(pick.randint(2 * MIB, 16 * MIB)) for _ in range(3)]
     for hole in holes:
-        residents.insert(pick.randint(0, len(residents)), hole)
-    return Trace([*residents, *map(Release, holes), *trace.events[start:]])
+        spaced.insert(pick.randint(0, len(spaced)), hole)
+    first = _requests(Trace(spaced))
+    return [*first, *((hole, False) for hole in holes), *requests[len(first) - len(holes) :]]
 
 
-def _variants(trace: Trace, expandable: bool) -> Iterator[Trace]:
-    longer = _continued(trace, 1 if expandable else _FURTHER_STEPS)
+def _variants(trace: Trace, expandable: bool) -> Iterator[Requests]:
+    longer = _continued(_requests(trace), 1 if expandable else _FURTHER_STEPS)
     yield longer
-    needed = [event for event in longer.events if type(event) is not Allocation or not event.optional]
-    if len(needed) < len(longer.events):
-        yield Trace(needed)  # cuDNN may well choose other workspaces than those estimated
+    needed = [request for request in longer if request is _STEP or not request[0].optional]
+    if len(needed) < len(longer):
+        yield needed  # cuDNN may well choose other workspaces than those estimated
+    start = next((i for i, event in enumerate(trace.events) if type(event) is not Allocation), 0)
     for seed in range(_OTHER_LAYOUTS[expandable]):
-        yield _with_holes(longer, seed)
+        yield _with_holes(longer, trace.events[:start], seed)
 
 
-def _failing(variants: Iterable[Trace], cap: int, expandable: bool) -> tuple[Trace, float] | None:
+def _failing(variants: Iterable[Requests], cap: int, expandable: bool) -> tuple[Requests, float] | None:
     """A variant that runs out of memory, and the multiple of the cap at which it does."""
-    for number, trace in enumerate(variants):
+    for number, requests in enumerate(variants):
         for share in _NEARBY_CAPS[: 1 if expandable or number > 1 else None]:
-            outcome = replay(trace, int(cap * share), expandable=expandable)
+            outcome = _run(requests, int(cap * share), expandable)
             if outcome is None:
-                return trace, share
+                return requests, share
             if outcome.peak_reserved < ROOMY * cap and not outcome.was_short and not number:
                 return None
             if not outcome.was_short:
@@ -152,11 +170,11 @@ def smallest_cap(trace: Trace, hardware: Hardware, *, expandable: bool, above: i
     return cap
 
 
-def _next_cap(trace: Trace, share: float, low: int, expandable: bool) -> int:
+def _next_cap(requests: Requests, share: float, low: int, expandable: bool) -> int:
     """Bisect on the one variant that failed, since trying all of them at each cap is slow."""
 
     def runs(cap: int) -> bool:
-        return replay(trace, int(cap * share), expandable=expandable) is not None
+        return _run(requests, int(cap * share), expandable) is not None
 
     step = max(low // 128, 10 * MIB)
     while not runs(low + step):

@@ -4,9 +4,10 @@ import os
 import sys
 import traceback
 import weakref
+from functools import lru_cache
 from inspect import CO_GENERATOR
 from itertools import dropwhile, islice
-from types import FrameType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 from torch import nn
@@ -20,8 +21,19 @@ class Origin(NamedTuple):
     source: str = ""
 
 
-def _line(frame: FrameType) -> str:
-    return sys.intern(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
+NOWHERE = Origin()
+_USER, _LIBRARY, _PLUMBING, _BACKWARD, _CALL = (
+    Author.USER,
+    Author.LIBRARY,
+    Author.PLUMBING,
+    object(),
+    object(),
+)
+
+
+@lru_cache(maxsize=4096)
+def _line(filename: str, number: int) -> str:
+    return f"{os.path.basename(filename)}:{number}"
 
 
 def _outer_frames() -> set[int]:
@@ -43,6 +55,8 @@ class Attribution:
         self._forward: dict[int, Origin] = {}  # by the number of the autograd node
         self._outer = _outer_frames() if within_caller else set()
         self._has_root = False
+        self._roles: dict[int, object] = {}  # by the id of each code, since its hash is slow
+        self._codes: list[CodeType] = []  # kept, so that no id is used again
 
     def name_modules(self, model: nn.Module) -> None:
         self._names.update({module: name for name, module in model.named_modules()})
@@ -55,32 +69,46 @@ class Attribution:
         module, source = self._from_stack()
         node = _torch.running_node()
         if node is not None:
-            behind = self._forward.get(_torch.node_number(node), Origin())
+            behind = self._forward.get(_torch.node_number(node), NOWHERE)
             module, source = behind.module if module is None else module, source or behind.source
         origin = Origin(module or "", source)
         self._forward.setdefault(_torch.next_node_number() - 1, origin)
         return origin
 
+    def follow_graph(self) -> None:
+        """For an operator that allocates nothing: its backward pass may."""
+        if _torch.next_node_number() - 1 not in self._forward:
+            self.origin()
+
     def _from_stack(self) -> tuple[str | None, str]:
         frame: FrameType | None = sys._getframe(2)
-        module, source, library_source = None, "", ""
-        while frame is not None and id(frame) not in self._outer:
-            code = frame.f_code
-            if code is _torch.RUN_BACKWARD:
-                return module, source
-            if code is _torch.MODULE_CALL:
-                if module is None:
-                    module = self._name(frame)
-            elif not source:
-                author = author_of(frame)
-                if author is Author.USER:
-                    source = _line(frame)
-                elif author is Author.LIBRARY and not library_source:
-                    library_source = _line(frame)
-            if source and module is not None:
+        module, user, library, roles = None, None, None, self._roles
+        while frame is not None:
+            role = roles.get(id(frame.f_code)) or self._role_of(frame)
+            if role is _PLUMBING or (role is _LIBRARY and library is not None):
+                pass
+            elif id(frame) in self._outer:
                 break
+            elif role is _BACKWARD:
+                library = None
+                break
+            elif role is _LIBRARY:
+                library = frame
+            else:
+                if role is _USER:
+                    user = user or frame
+                elif module is None:
+                    module = self._name(frame)
+                if user is not None and module is not None:
+                    break
             frame = frame.f_back
-        return module, source or library_source
+        frame = user or library
+        return module, "" if frame is None else _line(frame.f_code.co_filename, frame.f_lineno)
+
+    def _role_of(self, frame: FrameType) -> object:
+        self._codes.append(code := frame.f_code)
+        role = _BACKWARD if code is _torch.RUN_BACKWARD else _CALL if code is _torch.MODULE_CALL else None
+        return self._roles.setdefault(id(code), role or author_of(frame))
 
     def _name(self, frame: FrameType) -> str:
         module = frame.f_locals["self"]

@@ -75,13 +75,13 @@ class Signature:
         )
 
 
-_signatures: dict[int, Signature] = {}
+signatures: dict[int, Signature] = {}
 
 
 def signature_of(operator: Any) -> Signature:
-    signature = _signatures.get(id(operator))
+    signature = signatures.get(id(operator))
     if signature is None:
-        signature = _signatures[id(operator)] = Signature(operator)
+        signature = signatures[id(operator)] = Signature(operator)
     return signature
 
 

@@ -28,11 +28,15 @@ class Executor:
         self._target, self._assume = target, assume
         self._float_limit = INTEGER_LIMIT if building else FLOAT_LIMIT
         self._tried: dict[Any, list[shapes.Results]] = {}
+        self._shapes_only: dict[Any, shapes.Results] = {}  # calls that need no more, if a value is unknown
         self._guesses = guesses.Guesses(self.values, assume)
         self._sparse = SparseRules(self.values, target, assume)
 
     def run(self, call: Call) -> Any:
         signature = call.signature
+        results = self._shapes_only.get(call.key)
+        if results is not None and not self.values.all_known(call.tensors):
+            return shapes.fakes_for(results, call.tensors)
         if signature.is_collective:
             return self._collective(call)
         if call.is_sparse or self._sparse.makes_sparse(call):
@@ -62,6 +66,8 @@ class Executor:
                 pass  # a kernel that only CUDA has
         if signature.written:
             self._forget(call.written())
+        elif not known and all(layout.dtype.is_floating_point for layout in results.layouts):
+            self._shapes_only[call.key] = results
         return self._with_hints(call, shapes.fakes_for(results, call.tensors))
 
     def _collective(self, call: Call) -> Any:
@@ -87,7 +93,7 @@ class Executor:
             if not self.values.all_known(written):  # too large for a shadow
                 raise NotImplementedError
         if call.signature.is_like:
-            result = call.run_on(shapes.meta_like, device=CPU)
+            result = call.run_on(_only_layout, device=CPU)
         else:
             result = call.run_on(self.values.readable)
         if call.name in UNINITIALIZED:
@@ -181,6 +187,11 @@ class Executor:
             return (*result[:-1], indices) if type(result) is tuple else indices
         guesses.pass_on_likely_value(call, last)
         return result
+
+
+def _only_layout(tensor: Tensor) -> Tensor:
+    """For an operator that reads no values. Meta kernels are slow."""
+    return tensor if tensor.is_cpu and tensor.layout is torch.strided else shapes.meta_like(tensor)
 
 
 def _zeros(tensor: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -68,9 +68,15 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
 
 
+@functools.cache
+def empty_maker(dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Makes CPU tensors with no elements, in half the time of `torch.empty`."""
+    with _torch.unobserved():
+        return torch.empty(0, dtype=dtype, device=CPU).new
+
+
 def view_on(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
-    empty = torch.empty(0, dtype=like.dtype, device=CPU)
-    return empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+    return empty_maker(like.dtype)().set_(storage, like.storage_offset(), like.shape, like.stride())
 
 
 def new_fake(
@@ -81,7 +87,7 @@ def new_fake(
         stride = torch.empty(shape, device="meta").stride()
     if size is None:
         size = span(shape, stride) * dtype.itemsize
-    return torch.empty(0, dtype=dtype, device=CPU).set_(fake_storage(size), 0, shape, stride)
+    return empty_maker(dtype)().set_(fake_storage(size), 0, shape, stride)
 
 
 def fake_like(tensor: torch.Tensor) -> torch.Tensor:

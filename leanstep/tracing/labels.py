@@ -35,11 +35,11 @@ class Labels:
         seen: set[int] = set()  # a tied weight belongs to its first owner
         quantized = quantized_weights(model.modules())
         for name, module in model.named_modules():
-            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
+            for tensor in (*_torch.own_parameters(module).values(), *_torch.own_buffers(module).values()):
+                if tensor is not None and id(tensor) not in seen and not nn.parameter.is_lazy(tensor):
                     seen.add(id(tensor))
                     self.settle(tensor, "parameters" if isinstance(tensor, nn.Parameter) else "buffers", name)
-                    for scale in quantized[tensor].scales if tensor in quantized else ():
+                    for scale in quantized[tensor].scales if quantized and tensor in quantized else ():
                         self.settle(scale, "parameters", name)
                     if tensor.is_leaf and tensor.grad is not None:
                         self.settle(tensor.grad, "gradients", name)

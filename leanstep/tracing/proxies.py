@@ -1,7 +1,7 @@
 """Swaps the user's tensors for stand-ins, and puts everything back."""
 
 import copy
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -38,8 +38,10 @@ class Proxies:
             return _torch.sparse_from_parts(tensor.layout, tensor.shape, parts, coalesced)
         storage = tensor.untyped_storage()
         if storage not in self._storages:
-            self._storages[storage] = proxy_storage(storage, tensor.dtype, keep_values)
-        return self._values.own(view_on(self._storages[storage], tensor))
+            self._storages[storage] = self._values.own_storage(
+                proxy_storage(storage, tensor.dtype, keep_values)
+            )
+        return view_on(self._storages[storage], tensor)
 
     def batch(self, batch: Any, *, keep_values: bool) -> Any:
         def proxy(tensor: Tensor) -> Tensor:
@@ -68,10 +70,11 @@ class Proxies:
         proxy = None if _torch.is_wrapper(tensor) else self.proxy(tensor, keep_values=keep_values)
         self._swapped.add(id(tensor))
         self._remember(tensor)
-        with torch.inference_mode(tensor.is_inference()):
+        with _mode_of(tensor):
             tensor.grad = None
             if proxy is not None:
-                tensor.data = view_on(proxy.untyped_storage(), proxy)
+                is_alike = proxy.is_inference() == tensor.is_inference()
+                tensor.data = proxy if is_alike else view_on(proxy.untyped_storage(), proxy)
                 return
         self._undo.callback(_torch.set_wrapper_device, tensor, tensor.device)
         _torch.set_wrapper_device(tensor, CPU)
@@ -130,8 +133,14 @@ class Proxies:
         self._storages.clear()
 
 
+def _mode_of(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Inference mode, or none, as the tensor was made."""
+    wanted = tensor.is_inference()
+    return nullcontext() if wanted == torch.is_inference_mode_enabled() else torch.inference_mode(wanted)
+
+
 def _put_back(tensor: Tensor, data: Tensor | None, grad: Tensor | None, requires_grad: bool) -> None:
-    with _torch.unobserved(), torch.inference_mode(tensor.is_inference()):
+    with _torch.no_function_modes(), _torch.no_dispatch_modes(), _mode_of(tensor):
         if not tensor.is_leaf and _torch.base_of(tensor) is tensor:
             tensor.detach_()  # a buffer that was written from a tensor with a graph
         if data is not None:

@@ -27,11 +27,16 @@ class Host(Protocol):
 
 
 class PythonCalls(TorchFunctionMode):
+    _looked_at: frozenset[Any] = frozenset({*_READS_MEMORY, _SET_DATA})
+
     def __init__(self, host: Host | None) -> None:
         super().__init__()
         self._host = host
+        self._looks_at_all = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (kwargs or function in self._looked_at or self._looks_at_all):
+            return function(*args)
         host = self._host
         if function in _READS_MEMORY and args[0].layout is torch.strided and is_fake(args[0]):
             check_readable(args[0])

@@ -11,7 +11,7 @@ from leanstep.tracing import quantized
 from leanstep.tracing.calls import Call, dense_meta, mapped, masked, meta_tensor, names
 from leanstep.tracing.cpu import kernels as cpu_kernels
 from leanstep.tracing.cuda import shapes as cuda_shapes
-from leanstep.tracing.fakes import CPU, fake_storage
+from leanstep.tracing.fakes import empty_maker, fake_storage
 from leanstep.tracing.scratch import layout_of
 from leanstep.tracing.target import Target
 
@@ -187,6 +187,9 @@ def results_of(call: Call, target: Target) -> Results:
 
 
 def fakes_for(results: Results, arguments: list[Tensor]) -> Any:
+    if type(only := results.template) is ResultLayout:
+        shape, stride, offset, dtype, size, _ = only
+        return empty_maker(dtype)().set_(fake_storage(size), offset, shape, stride)
     return _built(results.template, arguments, {})
 
 
@@ -196,8 +199,7 @@ def _built(value: Any, arguments: list[Tensor], storages: dict[int, torch.Untype
         storage = storages.get(value.storage)
         if storage is None:
             storage = storages[value.storage] = fake_storage(value.storage_bytes)
-        empty = torch.empty(0, dtype=value.dtype, device=CPU)
-        return empty.set_(storage, value.offset, value.shape, value.stride)
+        return empty_maker(value.dtype)().set_(storage, value.offset, value.shape, value.stride)
     if kind is Argument:
         return arguments[value.position]
     return kind([_built(item, arguments, storages) for item in value]) if kind in (tuple, list) else value

@@ -17,7 +17,7 @@ from leanstep.core.trees import flat_tensors
 from leanstep.runtime.workload import Workload
 from leanstep.tracing import fakes, higher_order, quantized
 from leanstep.tracing.attribution import Attribution
-from leanstep.tracing.calls import Call, Signature, has_own_dispatch, signature_of
+from leanstep.tracing.calls import Call, Signature, has_own_dispatch, signature_of, signatures
 from leanstep.tracing.compiled_update import updates_fused
 from leanstep.tracing.cuda.kernels import cuda_kernels
 from leanstep.tracing.cuda.libraries import triton_kernels
@@ -32,6 +32,7 @@ from leanstep.tracing.tracker import AllocationTracker
 
 LONGEST_STEP = 200_000  # operators in one forward pass, backward pass and update, views included
 _OPERATORS_TO_BLAME_A_GUESS = 3
+_COPY_IF_SPARSE = frozenset({"t", "transpose", "permute"})
 
 
 class Simulation(AllocationTracker):
@@ -121,14 +122,15 @@ class _FakeMode(_torch.TorchDispatchMode):
         if simulation is not None and simulation.is_paused:
             with _torch.no_dispatch_modes():
                 return operator(*args, **kwargs)
-        if _torch.schema(operator) is None:
+        signature = signatures.get(id(operator))
+        if signature is None and _torch.schema(operator) is None:
             higher_order.check_call(operator, args)
             raise TraceError(
                 f"{operator.name()} cannot run on tensors without data. Plan on the device itself."
             )
         if types and has_own_dispatch(types):
             return NotImplemented
-        signature = signature_of(operator)
+        signature = signature or signature_of(operator)
         if signature.is_composite and signature.name != "_fused_rms_norm":  # only in inference mode
             with self:
                 return _torch.run_composite(operator, *args, **kwargs)
@@ -174,9 +176,9 @@ class _FakeMode(_torch.TorchDispatchMode):
             if args[0].untyped_storage().resizable():  # otherwise it borrows NumPy's memory
                 self._executor.values.own(args[0])
         elif simulation is not None:
-            simulation.meet(flat_tensors(args[0]) if args else [])
-        if args and signature.name in ("t", "transpose", "permute") and args[0].is_sparse:
-            result = self._executor.run(Call(signature, args, kwargs))  # these copy
+            simulation.meet(args[:1] if args and type(args[0]) is Tensor else flat_tensors(*args[:1]))
+        if signature.name in _COPY_IF_SPARSE and args and args[0].is_sparse:
+            result = self._executor.run(Call(signature, args, kwargs))
         else:
             result = signature.operator(*args, **kwargs)
         if simulation is not None:

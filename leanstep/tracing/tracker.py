@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from leanstep import _torch
 from leanstep._torch import backward_id, dense_parts, storage_id, storage_users
 from leanstep.core.trace import Allocation, Category, Event, Note, Operator, Release, Trace
 from leanstep.core.trees import flat_tensors, tensors_in
-from leanstep.tracing.attribution import Attribution, Origin
+from leanstep.tracing.attribution import NOWHERE, Attribution, Origin
 from leanstep.tracing.calls import Call, Signature, size_of
 from leanstep.tracing.costs import Cost, cost_of
 from leanstep.tracing.cuda.scratch import workspace_bytes
@@ -26,7 +26,6 @@ from leanstep.units import MIB
 _IN_PLACE_WHEN_UNOBSERVED = {"add", "index_put", "scatter_add", "scatter", "index_add", "masked_scatter"}
 _SOLE_USERS = 2  # of a storage: one tensor, and the Python object that carries our weak reference
 _BESIDE_A_POOL = 60 * MIB  # gaps among the weights, which the graphs' pool cannot use. Up to 58 was seen
-_NOWHERE = Origin()
 _MOST_PLACES_PER_ASSUMPTION = 3
 
 
@@ -170,64 +169,71 @@ class AllocationTracker:
             if source and source not in places:
                 places.append(source)
 
-    def meet(self, tensors: list[Tensor]) -> list[Allocation]:
+    def meet(self, tensors: Sequence[Tensor]) -> list[Allocation]:
         """The allocations behind an operator's arguments, before it runs."""
         self._copy = None
         found: list[Allocation] = []
         for tensor in tensors:
             block = self._blocks.get(storage_id(tensor)) if tensor.layout is torch.strided else None
-            found += self._allocations_of(tensor) if block is None else (block.allocation,)
+            if block is None:
+                found += self._allocations_of(tensor)
+            else:
+                found.append(block.allocation)
         return found
 
     def viewed(self, signature: Signature, result: Any) -> None:
-        name, origin = signature.name, self._origin()
+        name = signature.name
+        if self._attribution is not None:
+            self._attribution.follow_graph()
         if name == "detach":  # autograd's own, mostly, and only under a dispatch mode
             if backward_id() != -1:
                 self._labels.spot_gradient(result)
             return
         if name == "lift_fresh":
-            for allocation in self._register(result, name, origin):
+            for allocation in self._register([result], name):
                 # A plain number, such as an optimizer's count of steps, stays on the host.
                 allocation.on_host |= self.simulated and self._target.is_cuda and not result.dim()
         elif name == "set_" or (isinstance(result, Tensor) and result.layout is not torch.strided):
-            self._register(result, name, origin)
+            self._register([result], name)
         self._last_name = name
         self._events.append(_without_kernel(name))
 
     def ran(self, call: Call, inputs: list[Allocation], result: Any) -> None:
-        cost, origin = cost_of(call, result, self._target), self._origin()
+        name, events, cost = call.name, self._events, cost_of(call, result, self._target)
         in_backward = backward_id() != -1
         if in_backward:
             self._labels.backward_runs()
             if self._node is not None:
                 self._note_node()
         elif self._node is not None:
+            number = _torch.next_node_number()
             for allocation in inputs:
-                allocation.last_read = _torch.next_node_number()
-        first_event = len(self._events)
-        results = flat_tensors(result)
-        if call.name == "native_dropout":
+                allocation.last_read = number
+        first_event = len(events)
+        results = [result] if type(result) is Tensor else flat_tensors(result)
+        if name == "native_dropout":
             results.reverse()  # the mask comes first, and order decides fragmentation
-        made = [made for tensor in results for made in self._register(tensor, call.name, origin)]
-        hosts = [allocation.on_host for allocation in inputs]
-        if self._ran_on_host(call, hosts, result):
+        made = self._register(results, name)
+        if not made and self._attribution is not None:
+            self._attribution.follow_graph()
+        if (not inputs or inputs[0].on_host) and self._ran_on_host(call, [a.on_host for a in inputs], result):
             for allocation in made:
                 allocation.on_host = True
-            self._events.append(_without_kernel(call.name))
+            events.append(_without_kernel(name))
         else:
             if cost.libraries:
                 self._open_libraries(cost, in_backward)
             if cost.scratch:
-                self._add_scratch(cost, first_event, len(made), origin)
+                self._add_scratch(cost, first_event, len(made))
             if cost.assumption:
                 self._assumptions.setdefault(cost.assumption, [])
-            is_copy = self._target.is_gpu and call.name in ("copy_", "_to_copy")
-            self._events.append(_as_transfer(call, cost.operator, hosts, made) if is_copy else cost.operator)
+            is_copy = name in ("copy_", "_to_copy") and self._target.is_gpu
+            events.append(_as_transfer(call, cost.operator, [*made, *inputs]) if is_copy else cost.operator)
         if made:
-            self._labels.made(call.name, inputs, made, result, in_backward)
-            if call.name in _IN_PLACE_WHEN_UNOBSERVED and self._may_be_needless(call, result, in_backward):
+            self._labels.made(name, inputs, made, result, in_backward)
+            if name in _IN_PLACE_WHEN_UNOBSERVED and self._may_be_needless(call, result, in_backward):
                 self._copy = (inputs[0], self._blocks[storage_id(result)])
-        self._last_name = call.name
+        self._last_name = name
 
     def _note_node(self) -> None:
         node = _torch.running_node()
@@ -249,7 +255,7 @@ class AllocationTracker:
     # Storages.
 
     def _origin(self) -> Origin:
-        return _NOWHERE if self._attribution is None else self._attribution.origin()
+        return NOWHERE if self._attribution is None else self._attribution.origin()
 
     def _track(self, tensor: Tensor, key: int, op: str, origin: Origin) -> Allocation:
         storage, shape = tensor.untyped_storage(), () if tensor.is_nested else tuple(tensor.shape)
@@ -275,23 +281,24 @@ class AllocationTracker:
             key = storage_id(part)
             if key not in self._blocks:
                 self._met_external(tensor)
-                allocation = self._track(part, key, "", _NOWHERE)
+                allocation = self._track(part, key, "", NOWHERE)
                 is_weight = isinstance(_torch.base_of(tensor), nn.Parameter)
                 allocation.category = "parameters" if is_weight else "buffers"
                 self._residents.append(allocation)
             found.append(self._blocks[key].allocation)
         return found
 
-    def _register(self, tensor: Tensor, op: str, origin: Origin) -> list[Allocation]:
-        made = []
-        for part in dense_parts(tensor):
-            key = storage_id(part)
-            block = self._blocks.get(key)
-            if block is None or block.size != part.untyped_storage().nbytes():
-                made.append(self._track(part, key, op, origin))
-                self._events.append(made[-1])
-                if block is not None:  # resized
-                    self._events.append(Release(block.allocation))
+    def _register(self, tensors: list[Tensor], op: str) -> list[Allocation]:
+        made, origin = [], None
+        for tensor in tensors:
+            for part in dense_parts(tensor):
+                key = storage_id(part)
+                block = self._blocks.get(key)
+                if block is None or block.size != part.untyped_storage().nbytes():
+                    made.append(self._track(part, key, op, origin := origin or self._origin()))
+                    self._events.append(made[-1])
+                    if block is not None:  # resized
+                        self._events.append(Release(block.allocation))
         return made
 
     def _update_labels(self) -> None:
@@ -309,9 +316,9 @@ class AllocationTracker:
                 self._workspaces[library, in_backward] = workspace
                 self._events.append(workspace)
 
-    def _add_scratch(self, cost: Cost, first_event: int, results: int, origin: Origin) -> None:
-        name, events = cost.operator.name, self._events
-        end = len(events)
+    def _add_scratch(self, cost: Cost, first_event: int, results: int) -> None:
+        name, events, end = cost.operator.name, self._events, len(self._events)
+        origin = self._origin()
         for stage in reversed(cost.scratch):
             taken = [
                 Allocation(size, "workspaces", False, (), "", name, *origin, stage.optional)
@@ -355,11 +362,10 @@ class AllocationTracker:
         block.allocation = operand
 
 
-def _as_transfer(call: Call, operator: Operator, hosts: list[bool], made: list[Allocation]) -> Operator:
-    ends = [allocation.on_host for allocation in made] + hosts
-    if len(ends) != 2 or ends[0] == ends[1]:
+def _as_transfer(call: Call, operator: Operator, ends: list[Allocation]) -> Operator:
+    if len(ends) != 2 or ends[0].on_host == ends[1].on_host:
         return operator
-    size, (to_host, from_host) = size_of(call.args[0]), ends
+    size, to_host, from_host = size_of(call.args[0]), ends[0].on_host, ends[1].on_host
     return dataclasses.replace(
         operator,
         bytes_moved=size,

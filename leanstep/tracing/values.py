@@ -43,8 +43,12 @@ class Values:
     def own(self, result: Any) -> Any:
         for tensor in flat_tensors(result):
             for part in _torch.dense_parts(tensor):
-                setattr(part.untyped_storage(), _OWNER, self._token)
+                self.own_storage(part.untyped_storage())
         return result
+
+    def own_storage(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        setattr(storage, _OWNER, self._token)
+        return storage
 
     def is_foreign(self, storage: torch.UntypedStorage) -> bool:
         return self._protect and storage.__dict__.get(_OWNER) is not self._token

@@ -17,7 +17,8 @@ def test_a_block_above_max_split_size_is_kept_whole(allocator):
     model = allocator("max_split_size_mb:64")
     model.free(model.allocate(128 * MIB))
     model.allocate(30 * MIB)
-    assert (model.allocate(120 * MIB).size, model.reserved) == (128 * MIB, 158 * MIB)
+    _, _, size = model.allocate(120 * MIB)
+    assert (size, model.reserved) == (128 * MIB, 158 * MIB)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,8 @@ def test_a_block_above_max_split_size_is_kept_whole(allocator):
     ],
 )
 def test_sizes_round_up_to_divisions_of_a_power_of_two(allocator, divisions, asked, given):
-    assert allocator(f"roundup_power2_divisions:{divisions}").allocate(asked * MIB).size == given * MIB
+    _, _, size = allocator(f"roundup_power2_divisions:{divisions}").allocate(asked * MIB)
+    assert size == given * MIB
 
 
 def test_the_size_of_shared_segments_can_be_set(allocator):

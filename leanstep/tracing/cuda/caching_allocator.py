@@ -15,6 +15,8 @@ _SMALL_SEGMENT = 2 * MIB
 _LARGE_SEGMENT = 20 * MIB
 _SMALLEST_OWN_SEGMENT = 10 * MIB
 _DOUBLINGS = 16
+_ADDRESS_BITS = 60
+_ADDRESS_MASK = 2**_ADDRESS_BITS - 1
 
 
 def rounded(size: int, grain: int = GRAIN) -> int:
@@ -69,31 +71,38 @@ def _divisions(text: str) -> tuple[int, ...]:
     return tuple(counts)
 
 
-class _Pool:
+class _Ranges:
     """Free blocks, which merge with their neighbours. Segments never touch."""
 
     def __init__(self) -> None:
-        self.by_size: list[tuple[int, int]] = []
+        self.by_size: list[int] = []  # each block's size and start as one number, which sorts quickly
         self.size_at: dict[int, int] = {}
         self.start_before: dict[int, int] = {}
 
     def add(self, start: int, size: int) -> int:
-        if start + size in self.size_at:
-            size += self.take(start + size)
+        by_size, size_at, end = self.by_size, self.size_at, start + size
+        if end in size_at:
+            size = size_at.pop(end)
+            del by_size[bisect_left(by_size, size << _ADDRESS_BITS | end)]
+            end += size
         if start in self.start_before:
-            start = self.start_before[start]
-            size += self.take(start)
-        insort(self.by_size, (size, start))
-        self.size_at[start], self.start_before[start + size] = size, start
+            start = self.start_before.pop(start)
+            del by_size[bisect_left(by_size, size_at[start] << _ADDRESS_BITS | start)]
+        size = size_at[start] = end - start
+        self.start_before[end] = start
+        insort(by_size, size << _ADDRESS_BITS | start)
         return start
 
     def take(self, start: int) -> int:
         size = self.size_at.pop(start)
-        del self.start_before[start + size], self.by_size[bisect_left(self.by_size, (size, start))]
+        del self.start_before[start + size], self.by_size[self.position_of(start, size)]
         return size
 
+    def position_of(self, start: int, size: int) -> int:
+        return bisect_left(self.by_size, size << _ADDRESS_BITS | start)
 
-class _FixedPool(_Pool):
+
+class _FixedPool(_Ranges):
     """Segments from cudaMalloc, which go back only when wholly free."""
 
     def __init__(self, settings: AllocatorSettings, is_small: bool) -> None:
@@ -103,15 +112,15 @@ class _FixedPool(_Pool):
         self.largest_split = settings.max_split
         self.reserved = 0
         self._segments: dict[int, int] = {}
-        self._lowest = 0
+        self._lowest = _ADDRESS_MASK
 
     def best_fit(self, size: int) -> int | None:
-        position = bisect_left(self.by_size, (size, -(2**63)))
+        """A position in `by_size`."""
+        position = bisect_left(self.by_size, size << _ADDRESS_BITS)
         if position == len(self.by_size):
             return None
-        found, start = self.by_size[position]
         limit = self.largest_split if size < self.largest_split else size + self._settings.max_oversize
-        return start if found < limit else None
+        return position if self.by_size[position] >> _ADDRESS_BITS < limit else None
 
     def grow(self, size: int) -> int:
         segment = self._settings.segment_for(size)
@@ -121,13 +130,13 @@ class _FixedPool(_Pool):
         return self.add(self._lowest, segment)
 
     def release_cached(self) -> None:
-        for size, start in list(self.by_size):
+        for start, size in list(self.size_at.items()):
             if self._segments.get(start) == size:
                 self.reserved -= self.take(start)
                 del self._segments[start]
 
 
-class _ExpandablePool(_Pool):
+class _ExpandablePool(_Ranges):
     """One range of addresses, whose pages are mapped on demand and can go back one by one."""
 
     smallest_remainder, largest_split = GRAIN, math.inf
@@ -136,21 +145,22 @@ class _ExpandablePool(_Pool):
         super().__init__()
         self.reserved = 0
         self._page = _SMALL_SEGMENT if is_small else settings.large_segment
-        self._unmapped = _Pool()
+        self._unmapped = _Ranges()
         self._unmapped.add(0, rounded(1024 * TIB, self._page))
 
-    def _room(self, position: int) -> int:
-        size, start = self.by_size[position]
-        return size + self._unmapped.size_at.get(start + size, 0)
-
     def best_fit(self, size: int) -> int | None:
-        position = bisect_left(self.by_size, (size, -1))
-        if position == len(self.by_size):
-            return None
-        # A block that could grow counts as large as it could become.
-        while position + 1 < len(self.by_size) and self._room(position + 1) < self._room(position):
-            position += 1
-        return self.by_size[position][1]
+        by_size, unmapped = self.by_size, self._unmapped.size_at
+        best, least = None, 0
+        for position in range(bisect_left(by_size, size << _ADDRESS_BITS), len(by_size)):
+            # A block that could grow counts as large as it could become.
+            room = by_size[position] >> _ADDRESS_BITS
+            growth = unmapped.get((by_size[position] & _ADDRESS_MASK) + room, 0)
+            if best is not None and room + growth >= least:
+                break
+            if not growth:
+                return position
+            best, least = position, room + growth
+        return best
 
     def _reaches(self, start: int, size: int) -> bool:
         end = start
@@ -171,7 +181,7 @@ class _ExpandablePool(_Pool):
         return start
 
     def release_cached(self) -> None:
-        for size, start in list(self.by_size):
+        for start, size in list(self.size_at.items()):
             first, last = rounded(start, self._page), (start + size) // self._page * self._page
             if first < last:
                 self.take(start)
@@ -183,10 +193,7 @@ class _ExpandablePool(_Pool):
                     self.add(last, start + size - last)
 
 
-class MemoryBlock(NamedTuple):
-    pool: int
-    start: int
-    size: int
+MemoryBlock = tuple[_Ranges, int, int]  # its pool, start and size
 
 
 class CachingAllocator:
@@ -204,28 +211,34 @@ class CachingAllocator:
     def reserved(self) -> int:
         return sum(pool.reserved for pool in self._pools)
 
-    def allocate(self, size: int, *, for_graph: bool = False) -> MemoryBlock | None:
+    def allocate(self, size: int, for_graph: bool = False) -> MemoryBlock | None:
         """Take a block; None where torch would raise OutOfMemoryError."""
-        size = self._settings.block_for(size)
-        number = (size <= _LARGEST_SMALL) + 2 * for_graph
-        pool = self._pools[number]
-        start = pool.best_fit(size)
-        if start is None:
+        size = self._settings.block_for(size) if self._settings.divisions else -(-size // GRAIN) * GRAIN
+        pool = self._pools[(size <= _LARGEST_SMALL) + 2 * for_graph]
+        position = pool.best_fit(size)
+        if position is None:
             if self._would_pass_cap(size):
                 self.was_short = True
                 self.release_cached()
                 if self._would_pass_cap(size):
                     return None
             start = pool.grow(size)
+            position = pool.position_of(start, pool.size_at[start])
             self.peak_reserved = max(self.peak_reserved, self.reserved)
-        found = pool.take(start)
+        start = pool.by_size.pop(position) & _ADDRESS_MASK
+        found = pool.size_at.pop(start)
         if found - size < pool.smallest_remainder or size >= pool.largest_split:
-            return MemoryBlock(number, start, found)
-        pool.add(start + size, found - size)
-        return MemoryBlock(number, start, size)
+            del pool.start_before[start + found]
+            return pool, start, found
+        rest = pool.start_before[start + found] = start + size  # which has no free neighbour
+        pool.size_at[rest] = found - size
+        insort(pool.by_size, (found - size) << _ADDRESS_BITS | rest)
+        return pool, start, size
 
-    def free(self, block: MemoryBlock) -> None:
-        self._pools[block.pool].add(block.start, block.size)
+    @staticmethod
+    def free(block: MemoryBlock) -> None:
+        pool, start, size = block
+        pool.add(start, size)
 
     def release_cached(self) -> None:
         before = self.reserved

@@ -38,13 +38,15 @@ def _moved(tensor: Tensor, *, to_host: bool) -> Tensor:
 
 
 class Redirect(PythonCalls):
+    _looked_at = PythonCalls._looked_at | {Tensor.to, Tensor.cuda, Tensor.cpu, Tensor.pin_memory}
+
     def __init__(self, host: Host | None) -> None:
         super().__init__(host)
-        self._meets_cuda = torch.cuda.is_initialized()
+        self._looks_at_all = torch.cuda.is_initialized()  # any argument may be a real CUDA tensor
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._meets_cuda and self._host is not None:
-            for tensor in flat_tensors((*args, *kwargs.values())):
+        if self._looks_at_all and self._host is not None:
+            for tensor in flat_tensors(*args, *kwargs.values()):
                 if tensor.is_cuda:
                     self._host.take_in(tensor)
         if function is Tensor.to:

@@ -74,7 +74,7 @@ def test_a_transform_is_seen_and_its_wrappers_come_off():
 
 def test_schemas_name_arguments_and_what_is_written():
     add, a, b = _torch.aten.add_.Tensor, torch.ones(1), torch.zeros(1)
-    assert (_torch.op_name(add), _torch.argument_names(add)) == ("add_", ["self", "other", "alpha"])
+    assert (_torch.op_name(add), _torch.argument_names(add)) == ("add_", ("self", "other", "alpha"))
     assert _torch.named_arguments(add, (a, b), {}) == {"self": a, "other": b, "alpha": 1}
     assert _torch.written_arguments(add, (a, b), {}) == [a]
     norm = _torch.find_operator("native_batch_norm")
