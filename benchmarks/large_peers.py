@@ -3,6 +3,7 @@
 import os
 import tempfile
 
+import own_decoder
 import torch
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -12,6 +13,10 @@ MODELS = {
     "qwen3": _SHARED | {"vocab_size": 151_936, "intermediate_size": 12_288, "num_hidden_layers": 36},
     "gemma2": {"hidden_size": 3584, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
     | {"vocab_size": 256_000, "intermediate_size": 14_336, "num_hidden_layers": 42},
+    "llama_1b": {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128_256}
+    | {"num_hidden_layers": 16, "num_attention_heads": 32, "num_key_value_heads": 8},
+    "experts": {"model_type": "mixtral", "hidden_size": 768, "intermediate_size": 2048, "vocab_size": 32_000}
+    | {"num_hidden_layers": 8, "num_attention_heads": 12, "num_key_value_heads": 4},
 }
 
 
@@ -19,20 +24,26 @@ def base_model(name):
     import transformers
 
     config = transformers.AutoConfig.for_model(
-        name, **MODELS[name], max_position_embeddings=2**18, use_cache=False
+        **{"model_type": name} | MODELS[name], max_position_embeddings=2**18, use_cache=False
     )
     torch.manual_seed(0)
     with torch.device("cuda"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
 
 
-def build(name, weights):
+def build(name, weights, kernels=None):
     import peft
 
-    model = base_model(name)
+    if name == "own":
+        torch.set_default_dtype(torch.bfloat16)
+        with torch.device("cuda"):
+            model, adapted = own_decoder.Decoder(kernels), own_decoder.ADAPTED
+        torch.set_default_dtype(torch.float32)
+    else:
+        model, adapted = base_model(name), PROJECTIONS
     if weights == "qlora":
         in_four_bits(model)
-    adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=PROJECTIONS)
+    adapters = peft.LoraConfig(r=16, lora_alpha=16, target_modules=adapted)
     return model if weights == "all" else peft.get_peft_model(model, adapters)
 
 
@@ -72,12 +83,15 @@ def _loop(model, batch, optimizer=None):
 
 def liger(name, task, batch):
     """With checkpointing. Training all weights takes torchao's offloaded optimizer too, which cannot clip."""
-    import liger_kernel.transformers
+    import liger_kernel.transformers.functional
 
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{name}")()
-    model = build(name, task.weights)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if name == "own":
+        model = build(name, task.weights, liger_kernel.transformers.functional)
+    else:
+        getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{name}")()
+        model = build(name, task.weights)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     cap(task.gib)
     if task.weights != "all":
         return _loop(model, batch)

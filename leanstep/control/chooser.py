@@ -9,7 +9,7 @@ from leanstep.backends.backend import Backend, bytes_on, why_measured
 from leanstep.control import agreement
 from leanstep.control.job import Job
 from leanstep.control.lessons import Lessons
-from leanstep.core import progress
+from leanstep.core import progress, trees
 from leanstep.core.errors import UsageError
 from leanstep.core.faults import Failure, PlanViolation, tolerate
 from leanstep.core.figures import Verification
@@ -117,10 +117,11 @@ class Chooser:
 
     def _decide(self, planner: Planner, limits: Limits, first: bool) -> Decision:
         lessons = self._lessons
-        if lessons.given is not None and planner.options.train:
+        applies = lessons.preferred_for in (None, trees.elements(planner.predictor.workload.batch))
+        if lessons.given is not None and planner.options.train and applies:
             decision = _judge_given(planner, lessons.given, limits, first)
             if decision is not None and (decision.fits or first):
-                return replace(decision, is_given=True)
+                return replace(decision, is_given=lessons.preferred_for is None)
         for name in lessons.placed.strategies:
             if planner.options.train and isinstance(
                 planner.offer(name), Declined

@@ -314,12 +314,12 @@ class Controller:
         start = time.perf_counter()
         yield
         backend.synchronize()
-        if verdict := self._pace.add(
-            time.perf_counter() - start, cached.plan, decision.trace, backend.hardware
-        ):
-            what = "planning again" if verdict.hardware else "going back to the first plan"
-            logger.warning("leanstep: the step is slower than was predicted; %s", what)
-            backend.hardware, self.lessons.given = verdict.hardware or backend.hardware, verdict.plan
+        seconds = time.perf_counter() - start
+        if verdict := self._pace.add(seconds, cached.plan, decision.trace, backend.hardware, decision.rival):
+            if verdict.hardware:
+                logger.warning("leanstep: the step is slower than was predicted; planning again")
+                backend.hardware = verdict.hardware
+            self.lessons.prefer(verdict.plan, cached.record.elements)
             self.forget_plans()
 
     def _is_arranged_for(self, hooks: Hooks) -> bool:

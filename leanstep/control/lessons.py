@@ -20,7 +20,8 @@ _A_LITTLE_TIGHTER, _MOST_TRIES_WITH_MORE_ROOM = 0.95, 2
 @dataclass
 class Lessons:
     precision: str  # "auto" until a step has run
-    given: Plan | None  # the user's plan, for as long as it serves
+    given: Plan | None  # the user's plan, or one that is preferred, for as long as it serves
+    preferred_for: int | None = None  # the elements of the batch that it is for, unless it is the user's
     tightened: int | None = None  # the budget to plan for, once a prediction has proved too low
     placed: Plan = field(default_factory=Plan)  # where state has been put, which later plans keep
     excluded: dict[str, str] = field(default_factory=dict)  # strategies, with the reason
@@ -34,6 +35,9 @@ class Lessons:
     def exclude(self, strategy: str, reason: str) -> None:
         self.excluded[strategy] = reason
         self.placed, self.given = self.placed.using(strategy, None), None
+
+    def prefer(self, plan: Plan | None, elements: int) -> None:
+        self.given, self.preferred_for = plan, elements
 
     def adopt(self, plan: Plan) -> bool:
         """Keep the plan's placement from now on. Returns whether that is a change."""

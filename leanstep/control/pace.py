@@ -1,4 +1,4 @@
-"""Holds a plan's real step time against its prediction, and plans once more if that was far too low."""
+"""Times a plan's real steps, and then one other plan's: a close rival, or the choice at corrected rates."""
 
 import statistics
 from dataclasses import replace
@@ -10,12 +10,15 @@ from leanstep.core.trace import Trace
 from leanstep.tracing.timing import step_seconds
 
 TIMED_RUNS = range(20, 25)  # of a plan: by then nothing is starting up, and the run is worth another search
-_FAR = 1.4  # nearer than this the plan stands, so that plans repeat from run to run
+_FAR = 1.4  # times the prediction, from which on a rate is corrected
+_FASTER = (
+    0.97  # of the first plan's time. Nearer than this the first stands, so that runs end in the same plan
+)
 _FACTORS = (1.5, 2, 3, 4, 6)
 
 
 class Verdict(NamedTuple):
-    """What to plan again with: other rates, or the plan that was faster."""
+    """What to plan again with: other rates, the rival, or the plan that was faster."""
 
     hardware: Hardware | None = None
     plan: Plan | None = None
@@ -28,7 +31,9 @@ class Pace:
         self._timed: object = None
         self._first: tuple[Plan, float] | None = None
 
-    def add(self, seconds: float, plan: Plan, trace: Trace, hardware: Hardware) -> Verdict | None:
+    def add(
+        self, seconds: float, plan: Plan, trace: Trace, hardware: Hardware, rival: Plan | None = None
+    ) -> Verdict | None:
         """Note the time of one of the `TIMED_RUNS`."""
         self._times = [*(self._times if self._timed is trace else ()), seconds]
         self._timed = trace
@@ -36,15 +41,14 @@ class Pace:
             return None
         measured, self._timed, self.is_settled = statistics.median(self._times), None, True
         if self._first is not None:
-            return (
-                Verdict(plan=self._first[0]) if measured > self._first[1] and plan != self._first[0] else None
-            )
-        if measured < _FAR * step_seconds(trace, hardware) or not (
-            rates := _corrected(trace, hardware, measured)
-        ):
+            first, time = self._first
+            return Verdict(plan=first) if measured > _FASTER * time and plan != first else None
+        is_far = measured >= _FAR * step_seconds(trace, hardware)
+        rates = _corrected(trace, hardware, measured) if is_far else None
+        if rates is None and rival is None:
             return None
         self._first, self.is_settled = (plan, measured), False
-        return Verdict(hardware=rates)
+        return Verdict(plan=rival) if rates is None else Verdict(hardware=rates)
 
 
 def _corrected(trace: Trace, hardware: Hardware, measured: float) -> Hardware | None:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
 from leanstep import _torch
+from leanstep.core import trees
 from leanstep.core.figures import Footprint, Verification
 from leanstep.core.garbage import full_collections_deferred
 from leanstep.core.resources import Resource
@@ -31,6 +32,7 @@ class Record:
         analysis = planner.predictor.analysis
         if planner.predictor.context.source == "predicted":
             analysis.workload = replace(analysis.workload, batch=outline(analysis.workload.batch))
+        self.elements = trees.elements(analysis.workload.batch)  # of the batch that was planned for
         self._had_hooks = has_step_hooks(analysis.workload.optimizer)
         self._modes = [(module, module.training) for module in analysis.workload.model.modules()]
         self._trainable = [(p, p.requires_grad) for p in analysis.workload.parameters()]

@@ -10,6 +10,7 @@ import torch
 from leanstep.core.trace import Category
 
 T = TypeVar("T")
+UNLIKE = 3  # rounds of a loop that `alike` runs besides the one that stands for the rest
 
 
 class Observer(Protocol):
@@ -81,11 +82,11 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 def alike(items: Sequence[T]) -> Iterator[T]:
     """Every item. In a simulation, the second stands for all but the first and the last two."""
-    if not simulated() or len(items) < 5:
+    if not simulated() or len(items) < UNLIKE + 2:
         yield from items
         return
     yield items[0]
-    note("loop", len(items) - 3)
+    note("loop", len(items) - UNLIKE)
     yield items[1]
     note("end loop")
     yield from items[-2:]

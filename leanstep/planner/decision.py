@@ -18,6 +18,7 @@ class Decision:
     need: int  # bytes of budget that the plan takes, margin included
     declined: Mapping[str, Declined] = field(default_factory=dict)
     is_given: bool = False  # the user chose the plan
+    rival: Plan | None = None  # predicted to be so nearly as fast that only real steps can tell
 
     @property
     def trace(self) -> Trace:

@@ -1,8 +1,9 @@
 """Searches on estimates, traces the winner, and corrects the estimates by what the trace shows."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, reduce
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.core import progress
@@ -26,9 +27,10 @@ from leanstep.units import MIB
 if TYPE_CHECKING:
     from leanstep.planner.planner import Planner
 
-_EFFORT = 80_000  # traced operators, after which a plan is no longer refined
+_EFFORT = 80_000  # traced operators, after which only what has been recorded refines a plan
 _MOST_TRACES = 24  # likewise, where each candidate is traced or run
 _LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of a plan that fits
+_CLOSE = 1.1  # a plan that is predicted to take less than this times the best's time may be the faster
 _POOL_GAPS = 120 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
 _HOST_SURPRISE = 1.2  # steps that wait for the host ran this much over their predictions, and replays did not
 _MOST_CHECKS = 6
@@ -94,6 +96,7 @@ class Selection:
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
         self._checked: dict[Plan, Decision | None] = {}
         self._scores: dict[tuple[Plan, int], Score] = {}
+        self._fitting: dict[Plan, float] = {}  # the cost of each that has seemed to fit
         self._has_found = False  # a plan that seems to fit, in this round of the search
         self._deadline = self._predictor.operators + _EFFORT
 
@@ -114,9 +117,31 @@ class Selection:
         found = [(plan, decision) for plan, decision in self._checked.items() if decision is not None]
         fitting = [pair for pair in found if pair[1].fits]
         if fitting:
-            return min(fitting, key=lambda pair: self.score(pair[0]).cost)[1]
+            plan, decision = min(fitting, key=lambda pair: self.score(pair[0]).cost)
+            return replace(decision, rival=self._rival(plan))
         smallest = min((decision for _, decision in found), key=lambda d: d.need, default=None)
         return self.planner.with_shortfall(smallest or self._judge(base))
+
+    def _rival(self, best: Plan) -> Plan | None:
+        """The next best plan of another make, if it is close and would train alike."""
+
+        def make(plan: Plan) -> tuple[Any, ...]:
+            timed = only(plan, lambda kind: kind.role in ("graded", "outer", "exclusive"))
+            return set(timed.strategies), only(plan, lambda kind: kind.role == "outer")
+
+        def effects(plan: Plan) -> tuple[Any, ...]:
+            changing = (s for s in strategies_of(plan) if s.numerics(self._analysis) in _PENALTIES)
+            return only(plan, lambda kind: kind.places_state), list(changing)
+
+        if claims(best, Resource.OPERATORS):  # another size of micro-batch would be compiled anew
+            return None
+        most = _CLOSE * self.score(best).cost
+        close = [plan for plan, cost in self._fitting.items() if cost < most and make(plan) != make(best)]
+        close.sort(key=self._fitting.__getitem__)
+        rival = next(
+            (plan for plan in close if effects(plan) == effects(best) and self.score(plan).fits), None
+        )
+        return rival and Plan({**rival.strategies, **self._always.strategies})
 
     def _check_all_on(self, base: Plan) -> None:
         """Estimates can miss what many strategies do together, and a refusal must not rest on them."""
@@ -174,8 +199,8 @@ class Selection:
         return self._scores[plan, spare]
 
     def _score(self, plan: Plan, room: int) -> Score:
-        is_large = self._estimates and self._size > _LARGE_STEP
-        if self._has_found and is_large and not self.planner.estimator.is_recorded(plan):
+        is_dear = self._size > _LARGE_STEP or self._predictor.operators > self._deadline
+        if self._has_found and self._estimates and is_dear and not self.planner.estimator.is_recorded(plan):
             return Score(fails=True)
         outcome, host = self._outcome(plan), self.limits.host
         if outcome.error:
@@ -195,6 +220,8 @@ class Selection:
             seconds /= _HOST_SURPRISE
         for strategy in strategies_of(plan):
             seconds *= strategy.penalty * self._penalty(strategy.numerics(self._analysis))
+        if need <= room:
+            self._fitting[plan] = seconds
         return Score(need, seconds, need <= room)
 
     def _penalty(self, numerics: str) -> float:
@@ -253,6 +280,8 @@ class Selection:
         return Search(choices, base, score, self.limits.room, self._is_spent)
 
     def _is_spent(self) -> bool:
+        if self._estimates and self._has_found:  # a further estimate takes no trace
+            return False
         has_tried_many = self._has_found and len(self._predictor.outcomes) > _MOST_TRACES
         return has_tried_many or self._predictor.operators > self._deadline
 

@@ -34,8 +34,9 @@ class Estimate:
         """`scale` is one pass's rows over the recording's, and `inputs_scale` the whole batch's."""
         self.recorded, self.hardware, self._traits = recorded, recorded.hardware, traits
         self.scale = scale
+        per_row = np.minimum(scale * recorded.tiles, np.where(recorded.tiles > 1, 1, scale))
         self.sizes = recorded.sizes * np.where(
-            recorded.per_row, scale, np.where(recorded.is_input, inputs_scale, 1)
+            recorded.per_row, per_row, np.where(recorded.is_input, inputs_scale, 1)
         )
         self._born, self._freed = recorded.born.copy(), recorded.freed.copy()
         self._leaves, self._returns = np.zeros_like(self._born), np.zeros_like(self._born)

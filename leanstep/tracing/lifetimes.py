@@ -93,6 +93,7 @@ class Lifetimes:
         self.completed = np.minimum(completions, self.update)
         self.dropped: dict[Any, Any] = {}  # what estimates have worked out for each recomputed block
         self.per_row = self._per_row()
+        self.tiles = self._tiles(events)
         self.fixed = self._fixed_work(events)
         self.first_gradient = int(self.completed.min(initial=self.update))
         self.last_gradient = int(self.completed.max()) if self.gradients else self.update
@@ -173,6 +174,19 @@ class Lifetimes:
             ],
             dtype=bool,
         )
+
+    def _tiles(self, events: list[Any]) -> Array:
+        """For each tensor, how many like it a loop makes in turn. Fewer rows make fewer, not smaller ones."""
+        counts: dict[tuple[str, int], int] = {}
+        loops: list[tuple[int, int]] = []
+        for position, event in enumerate(events):
+            if type(event) is Note and event.kind == "loop":
+                loops.append((position, event.value))
+            elif type(event) is Note and event.kind == "end loop":
+                start, times = loops.pop()
+                for index in np.flatnonzero((self.born > start) & (self.freed < position)):
+                    counts[self.allocations[index].op, self.allocations[index].bytes] = times + tracer.UNLIKE
+        return np.array([counts.get((a.op, a.bytes), 1) for a in self.allocations])
 
     def _fixed_work(self, events: list[Any]) -> Array:
         """The seconds that fewer rows do not save: launches, and work on weights alone, such as a cast."""

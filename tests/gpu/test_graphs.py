@@ -9,6 +9,7 @@ from leanstep import UsageError
 from leanstep.strategies.graphs import passes
 from tests import graph_cases as cases
 from tests import hazards, models
+from tests.contract.same_result import jobs, test_cases
 from tests.graph_cases import GRAPHS, SPLIT, STEPS, name
 from tests.plain import adamw, lean, plain
 
@@ -92,3 +93,13 @@ def test_the_hazards_with_graphs_wherever_they_are_accepted(case):
     except (UsageError, RuntimeError) as error:
         pytest.skip(f"declined, or written for the CPU: {error}")
     assert plain(case, **options).error(run) < 2e-3
+
+
+@pytest.mark.parametrize("others", [{}, jobs.SPLIT | jobs.RECOMPUTE], ids=["alone", "split"])
+@pytest.mark.parametrize("case", test_cases.EVERY_CASE, ids=name)
+def test_code_that_keeps_state_or_changes_is_exact_or_refused_at_once(case, others, replays):
+    run = jobs.train(case, jobs.AMPLE, device="cuda", plan=GRAPHS | others)
+    assert len(run.states) == (0 if run.refusal else jobs.STEPS)
+    assert run.error(jobs.train(case, device="cuda")) < 1e-3
+    if case.__name__.startswith("late_") and case is not test_cases.cases.late_layer_drop:
+        assert replays

@@ -3,12 +3,16 @@
 import gc
 import itertools
 import logging
+import time
 
 import pytest
 import torch
 
 from leanstep import DoesNotFitError, LeanTrainer, UpdateInterruptedError
 from leanstep.backends.pinned import Pinner
+from leanstep.control.controller import Controller
+from leanstep.core.tracer import simulated
+from leanstep.runtime.attempt import Attempts
 from tests import models
 from tests.plain import adamw, lean, plain, sgd
 
@@ -272,3 +276,24 @@ def test_sparse_products_match():
     from tests.contract.training.test_sparse import graph
 
     assert on_gpu(plain, graph).error(on_gpu(lean, graph, plan={"sparse_products": {}})) < 1e-3
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_close_rival_is_timed_on_real_batches_and_the_faster_stays(monkeypatch, slow):
+    """One of the two plans is held up, which no prediction could know."""
+    monkeypatch.setattr("leanstep.planner.selection._CLOSE", 10)
+    monkeypatch.setattr("leanstep.control.pace._FAR", float("inf"))
+    step, run, plans = Controller._step, Attempts.run, []
+
+    def held_up(*args, **kwargs):
+        time.sleep(0.15 * (list(dict.fromkeys(plans)).index(plans[-1]) == slow))
+        return run(*args, **kwargs)
+
+    monkeypatch.setattr(Controller, "_step", lambda *args: (plans.append(args[-1].plan), step(*args))[1])
+    monkeypatch.setattr(
+        Attempts, "run", lambda *a, **k: (held_up if plans and not simulated() else run)(*a, **k)
+    )
+    case, options = models.classifier(rows=2**15, width=256), {"steps": 52, "device": "cuda"}
+    found = lean(case, budget="800MiB", **options)
+    assert plans[0] == plans[24] != plans[25] == plans[49] and plans[-1] == plans[25 * (1 - slow)]
+    assert plain(case, **options).error(found) < 1e-2

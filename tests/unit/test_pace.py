@@ -13,9 +13,9 @@ ON_THE_LINK = Trace([Operator("copy_", upload_bytes=10**9)]), 10**9 / CARD.link_
 FIRST, SECOND = Plan({"a": {}}), Plan({"b": {}})
 
 
-def verdict(pace, plan, case, factor):
+def verdict(pace, plan, case, factor, rival=None):
     trace, seconds = Trace(case[0].events), case[1]
-    *early, last = (pace.add(seconds * factor, plan, trace, CARD) for _ in TIMED_RUNS)
+    *early, last = (pace.add(seconds * factor, plan, trace, CARD, rival) for _ in TIMED_RUNS)
     assert not any(early)
     return last
 
@@ -41,5 +41,13 @@ def test_the_rate_that_explains_the_time_is_the_one_corrected():
 def test_the_faster_of_the_two_plans_stays(factor, back_to):
     pace = Pace()
     verdict(pace, FIRST, ON_THE_HOST, 3)
+    found = verdict(pace, SECOND, ON_THE_HOST, factor)
+    assert (found and found.plan) == back_to and pace.is_settled
+
+
+@pytest.mark.parametrize(("factor", "back_to"), [(1.1, None), (1.19, FIRST), (1.3, FIRST)])
+def test_a_close_rival_is_timed_and_stays_only_if_it_is_clearly_faster(factor, back_to):
+    pace = Pace()
+    assert verdict(pace, FIRST, ON_THE_HOST, 1.2, rival=SECOND).plan == SECOND and not pace.is_settled
     found = verdict(pace, SECOND, ON_THE_HOST, factor)
     assert (found and found.plan) == back_to and pace.is_settled

@@ -30,7 +30,7 @@ class CudaGraphs(Strategy):
     layer = Layer.PASSES
     claims = frozenset({Resource.LAUNCHES})
     touches_gradients = False  # the first replay is compared with the pass itself
-    penalty = 1.05
+    penalty = 1.02
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:

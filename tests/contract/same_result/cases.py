@@ -63,8 +63,8 @@ def numpy_array_on_the_module():
             self.body, self.seen = stack(), numpy.zeros(CLASSES)
 
         def forward(self, x, labels):
-            self.seen += numpy.bincount(labels.numpy(), minlength=CLASSES)
-            prior = torch.from_numpy(numpy.log(self.seen + 500)).float()
+            self.seen += numpy.bincount(labels.cpu().numpy(), minlength=CLASSES)
+            prior = torch.from_numpy(numpy.log(self.seen + 500)).to(x)
             return F.cross_entropy(self.body(x) + prior, labels)
 
     model = Counts()
@@ -289,7 +289,7 @@ def count_read_into_python():
 def pair_of_inputs():
     def loss(model, batch):
         first, second = (F.normalize(model(x), dim=-1) for x in batch)
-        return F.cross_entropy(20 * first @ second.T, torch.arange(len(first)))
+        return F.cross_entropy(20 * first @ second.T, torch.arange(len(first), device=first.device))
 
     def batch(step):
         x = torch.randn(ROWS // 2, WIDTH)

@@ -44,7 +44,7 @@ def classify(model, batch):
 
 
 def flat(tensors):
-    return torch.cat([torch.zeros(1), *(tensor.detach().flatten() for tensor in tensors)]).double()
+    return torch.cat([torch.zeros(1), *(tensor.detach().flatten().cpu() for tensor in tensors)]).double()
 
 
 @dataclass
@@ -78,14 +78,15 @@ class Run:
         return max((float((a - b).norm() / (b.norm() + 1e-30)) for a, b in pairs), default=0.0)
 
 
-def train(case, budget=None, *, attached=False, **options):
+def train(case, budget=None, *, attached=False, device="cpu", **options):
     """Without a budget, by the plain loop. That is also the loop that is `attached`."""
     for seed in (torch.manual_seed, random.seed, numpy.random.seed):
         seed(0)
-    job, run = case(), Run()
-    batches, start = [job.batch(step) for step in range(STEPS)], flat(job.model.parameters())
-    step = job.plain_step
-    options |= {"device": "cpu", "mixed_precision": "no"}
+    with torch.device(device):
+        job = case()
+        batches = [job.batch(step) for step in range(STEPS)]
+    step, start, run = job.plain_step, flat(job.model.parameters()), Run()
+    options |= {"device": device, "mixed_precision": "no"}
     if attached:
         lean = attach(job.model, job.optimizer, budget, **options)
     elif budget:
@@ -94,7 +95,7 @@ def train(case, budget=None, *, attached=False, **options):
     try:
         for number, batch in enumerate(batches, 1):
             job.before(number - 1)
-            if budget:
+            if budget or device != "cpu":
                 step(batch)
             else:
                 gradients = sum(p.grad.nbytes for p in job.model.parameters() if p.grad is not None)

@@ -40,6 +40,7 @@ OTHERS = [
     cases.parameter_listed_twice,
 ]
 MOSTLY_WEIGHTS = [cases.optimizer_that_factors_large_matrices, cases.optimizer_that_normalises_kernels]
+EVERY_CASE = UNSPLITTABLE + OTHERS + MOSTLY_WEIGHTS
 plain = functools.cache(train)
 
 
@@ -52,7 +53,7 @@ def assert_same(case, run):
     assert run.error(plain(case)) < TOLERANCE
 
 
-@pytest.mark.parametrize("case", UNSPLITTABLE + OTHERS + MOSTLY_WEIGHTS, ids=name)
+@pytest.mark.parametrize("case", EVERY_CASE, ids=name)
 def test_room_to_spare_is_never_refused(case):
     assert_same(case, train(case, AMPLE))
 
