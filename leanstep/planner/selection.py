@@ -131,7 +131,7 @@ class Selection:
 
         def effects(plan: Plan) -> tuple[Any, ...]:
             changing = (s for s in strategies_of(plan) if s.numerics(self._analysis) in _PENALTIES)
-            return only(plan, lambda kind: kind.places_state), list(changing)
+            return only(plan, lambda kind: kind.places_state and kind.uses_host), list(changing)
 
         if claims(best, Resource.OPERATORS):  # another size of micro-batch would be compiled anew
             return None
