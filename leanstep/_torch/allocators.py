@@ -70,9 +70,11 @@ def cpu_allocations() -> Iterator[list[int]]:
     collects = gc.isenabled()
     gc.disable()  # torch warns when older garbage is freed under the profiler
     torch.autograd._enable_profiler_legacy(config)
+    torch.autograd._enable_record_function(False)  # an event for each operator would take longer than it
     try:
         yield changes
     finally:
+        torch.autograd._enable_record_function(True)
         threads = torch.autograd._disable_profiler_legacy()
         if collects:
             gc.enable()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,7 +25,7 @@ from leanstep.runtime.quantized import saves_made_visible
 from leanstep.runtime.reach import Reach
 from leanstep.runtime.reducer import weighted_backward
 from leanstep.runtime.snapshot import Effects
-from leanstep.tracing.timing import operator_seconds
+from leanstep.tracing.timing import OperatorTimer
 
 _SEEDING = ("manual_seed", "manual_seed_all", "set_rng_state", "set_state", "fork_rng")
 
@@ -175,7 +175,7 @@ def profile_forward(run: DryRun, *, sees_saves: bool = True) -> ForwardProfile:
             profile.unsafe.setdefault(
                 module, Reason("has a forward hook, which would fire twice", Code.FORWARD_HOOK)
             )
-        if any(p in profile.written_parameters for p in module.parameters(recurse=False)):
+        if not profile.written_parameters.isdisjoint(_torch.own_parameters(module).values()):
             profile.unsafe.setdefault(module, Reason("changes its own weights in the forward pass"))
     return profile
 
@@ -185,7 +185,7 @@ def _needs_values(op: Any, name: str, inputs: list[Tensor]) -> bool:
         return inputs[0].dtype != torch.bool
     if name == "index":
         return any(tensor.dtype == torch.bool for tensor in inputs[1:])
-    return torch.Tag.dynamic_output_shape in op.tags and name != "one_hot"
+    return _torch.has_tag(op, "dynamic_output_shape") and name != "one_hot"
 
 
 def _with_hooks(model: nn.Module) -> set[nn.Module]:
@@ -198,7 +198,7 @@ class _Watcher(_torch.TorchDispatchMode):
     def __init__(self, run: DryRun, profile: ForwardProfile) -> None:
         super().__init__()
         self.profile, self.backend = profile, run.hooks.backend
-        self.finished = False
+        self.finished, self._timer = False, OperatorTimer(self.backend.hardware)
         # The modules that change each tensor from before the step.
         self.old_writes: dict[int, set[nn.Module]] = {}
         self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -220,9 +220,9 @@ class _Watcher(_torch.TorchDispatchMode):
         if tensor.layout != torch.strided or tensor.is_nested:
             return -1
         storage = _torch.untransformed(tensor).untyped_storage()
-        if storage not in self._numbers:
-            self._numbers[storage] = next(self._counter)
-        return self._numbers[storage]
+        if (number := self._numbers.get(storage)) is None:
+            number = self._numbers[storage] = next(self._counter)
+        return number
 
     def finish(self) -> None:
         self.finished = True
@@ -242,7 +242,9 @@ class _Watcher(_torch.TorchDispatchMode):
             return forward(*args, **kwargs)
         if _torch.in_transform():
             profile.unsafe[module] = Reason("runs inside a torch.func transform")
-        leaves = trees.leaves((args, kwargs)).values()
+        leaves: Collection[Any] = (*args, *kwargs.values())
+        if not all(type(leaf) is Tensor for leaf in leaves):
+            leaves = trees.leaves(leaves).values()
         call = Call(self.now, len(profile.saves), [self.number(t) for t in leaves if isinstance(t, Tensor)])
         if objects := [o for o in leaves if not isinstance(o, Tensor) and hasattr(o, "__dict__")]:
             tensors = Reach([], objects).tensors
@@ -302,7 +304,7 @@ class _Watcher(_torch.TorchDispatchMode):
             profile.generators.append((self.now, generator))
         if inputs and outputs and inputs[0].dim() and not outputs[0].dim() and not op.is_view:
             profile.scalar_reductions.append(self.now)
-        if torch.Tag.nondeterministic_seeded in op.tags:
+        if _torch.has_tag(op, "nondeterministic_seeded"):
             named = _torch.named_arguments(op, args, kwargs)
             profile.draws_random |= named.get("dropout_p", named.get("dropout")) != 0
         for tensor in (*inputs, *outputs):
@@ -312,9 +314,7 @@ class _Watcher(_torch.TorchDispatchMode):
             if ((number := self.number(tensor)) not in numbers or fresh) and number >= 0:
                 profile.sizes[number] = tensor.untyped_storage().nbytes()
                 profile.bytes_along.update(dict.fromkeys(tensor.shape[:2], profile.sizes[number]))
-        profile.elapsed.append(
-            profile.elapsed[-1] + operator_seconds(op, args, kwargs, result, self.backend.hardware)
-        )
+        profile.elapsed.append(profile.elapsed[-1] + self._timer.seconds(op, args, kwargs, result))
         if "scaled_dot_product" in name:
             profile.attention_seconds += profile.elapsed[-1] - profile.elapsed[-2]
         return result

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from leanstep import _torch
 from leanstep.analysis.tags import Mixed, Tag, Total
 from leanstep.analysis.total_rules import TotalRules
 from leanstep.core.frames import Line, caller_line, where
@@ -54,7 +55,7 @@ class Readings:
         return len(self.operations)
 
     def note(self, op: Any, name: str, arguments: tuple[Any, ...], has_rows: bool) -> None:
-        is_arithmetic = torch.Tag.pointwise in op.tags or name in _FILLS
+        is_arithmetic = _torch.has_tag(op, "pointwise") or name in _FILLS
         self.operations.append(Operation(name, caller_line(), _plain(arguments), is_arithmetic, has_rows))
 
     def note_values(self, values: list[Any]) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from leanstep import _torch
 from leanstep.analysis.tags import NOTHING, ROWS, Mixed, Rows, Tag, Total, counted_at
 from leanstep.core.reasons import Code
 from leanstep.runtime.normalisers import Count, Site, summed
@@ -143,7 +144,7 @@ class RowRules:
             return self._summed(use, output)
         if "reduction" in use.named:
             return self._loss(use, output)
-        if torch.Tag.pointwise in use.op.tags or name in _MOVES | _ELEMENTWISE:
+        if _torch.has_tag(use.op, "pointwise") or name in _MOVES | _ELEMENTWISE:
             return self._elementwise(use, output)
         if name in _AGREEING and not self.axes(output):
             return replace(use.mixes(), agrees=output.dtype == next(iter(use.rows)).dtype or not output.dim())
@@ -353,7 +354,7 @@ def _leading_axes(use: Use, tensor: Tensor, tag: Rows, output: Tensor) -> int | 
         )
     if name == "multinomial":
         return tensor.dim() - 1
-    if torch.Tag.nondeterministic_seeded in use.op.tags:
+    if _torch.has_tag(use.op, "nondeterministic_seeded"):
         return tensor.dim()
     if "batch_norm" in name:
         return 1

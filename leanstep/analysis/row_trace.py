@@ -112,7 +112,8 @@ class RowTrace(_torch.TorchDispatchMode):
         tags = {tensor: tag for tensor in inputs if (tag := self.tag_of(tensor)) is not None}
         self.readings.note(op, name, (*args, *kwargs.values()), bool(tags))
         self._operands.update(_storages(inputs))
-        self._written.update(_storages(flat_tensors(*_torch.written_arguments(op, args, kwargs))))
+        if written := _torch.written_arguments(op, args, kwargs):
+            self._written.update(_storages(flat_tensors(*written)))
         if name in _MASKED and tags:
             args = self._selecting_all(name, args)
         if name == "as_strided" and _moves_nothing(*args, **kwargs):
@@ -125,7 +126,7 @@ class RowTrace(_torch.TorchDispatchMode):
         named, outputs = _torch.named_arguments(op, args, kwargs), flat_tensors(result)
         if name in _MASKED:
             tags = {t: tag for t in flat_tensors(*args) if (tag := self.tag_of(t)) is not None}
-        random = torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p", 1) != 0
+        random = _torch.has_tag(op, "nondeterministic_seeded") and named.get("dropout_p", 1) != 0
         self.draws_random |= random
         if name.endswith("_like") or name.startswith("new_"):
             tags, name = {}, "empty"
@@ -267,7 +268,7 @@ def _keeps_agreeing(use: Use, tags: dict[Tensor, Tag]) -> bool:
         return isinstance(tag, Mixed) and tag.agrees
 
     acts_alone = (
-        torch.Tag.pointwise in use.op.tags or use.op.is_view or use.name in ("_to_copy", "any", "all")
+        _torch.has_tag(use.op, "pointwise") or use.op.is_view or use.name in ("_to_copy", "any", "all")
     )
     numbers = [tensor for tensor in tags if tensor.dtype != torch.bool]
     return acts_alone and len(numbers) <= 1 and all(map(agrees, tags.values()))

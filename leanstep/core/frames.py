@@ -78,4 +78,9 @@ def caller_line() -> Line:
 def where(line: Line | None = None) -> str:
     """A line in words, such as "at model.py:12". By default, the caller's."""
     code, number = line or caller_line()
-    return "in the loss" if code is None else f"at {PurePath(code.co_filename).name}:{number}"
+    return "in the loss" if code is None else f"at {_file_name(code.co_filename)}:{number}"
+
+
+@cache
+def _file_name(path: str) -> str:
+    return PurePath(path).name

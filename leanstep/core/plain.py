@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 def from_plain(kind: type[T] | Any, value: Any) -> T:
     """Rebuild nested dataclasses from parsed JSON, checking types. Unknown keys are ignored."""
+    if type(value) is kind:
+        return value  # type: ignore[no-any-return]
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     result: Any = value
     if origin in (types.UnionType, typing.Union):

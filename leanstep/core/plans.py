@@ -1,8 +1,9 @@
 """A plan: which strategies to use, and with which settings."""
 
 import json
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,17 @@ class Plan:
         return name in self.strategies
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         """A list of blocks counts by its length, which is quick and tells most of them apart."""
         settings = ((name, *item) for name, own in self.strategies.items() for item in own.items())
-        parts = [(n, key, len(value) if isinstance(value, Sized) else value) for n, key, value in settings]
+        parts = [(n, key, len(v) if isinstance(v, list | dict) else v) for n, key, v in settings]
         return hash(frozenset([*self.strategies, *parts]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Plan, (self.strategies,)  # another process hashes strings otherwise
 
     def using(self, name: str, settings: Settings | None) -> "Plan":
         """A copy with one strategy set, or removed if `settings` is None."""

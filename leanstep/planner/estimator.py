@@ -53,8 +53,8 @@ class Estimator:
             self._estimates[plan] = self.scaled(plan, 1.0)
         return self._estimates[plan]
 
-    def scaled(self, plan: Plan, factor: float) -> Outcome:
-        """An estimate for a batch that is `factor` times as large."""
+    def scaled(self, plan: Plan, factor: float, *, optional: bool = False) -> Outcome:
+        """An estimate for a batch that is `factor` times as large. `optional` counts spare scratch too."""
         try:
             parts = self._parts(plan)
         except Declined as declined:
@@ -67,8 +67,7 @@ class Estimator:
         estimate.claims = frozenset().union(*(STRATEGIES[name].claims for name in plan.strategies))
         for strategy in parts.estimated:
             strategy.estimate(estimate, self._analysis)
-        peak, with_scratch, seconds, host_bytes = estimate.figures()
-        return Outcome(peak, seconds, host_bytes, peak_with_scratch=with_scratch)
+        return Outcome(*estimate.figures(optional=optional))
 
     def is_recorded(self, plan: Plan) -> bool:
         """Whether its estimate takes no further trace."""

@@ -39,7 +39,15 @@ def _fold(tensor: Tensor) -> Tensor:
     wide = flat.dtype if flat.element_size() >= 4 and flat.is_floating_point() else torch.float32
     folded = flat[:whole].view(-1, _BUCKETS).sum(0, dtype=wide)
     folded[: len(flat) - whole] += flat[whole:]
-    return folded.cpu().double()
+    return folded
+
+
+def _on_host(folded: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In one copy for each type, since each copy waits for the device."""
+    moved: dict[Tensor, Tensor] = {}
+    for group in _torch.by_kind(list(folded.values())):
+        moved |= zip(group, torch.stack(group).cpu().double(), strict=True)
+    return {name: moved[tensor] for name, tensor in folded.items()}
 
 
 @dataclass
@@ -86,7 +94,8 @@ def recording(step: Step, fingerprint: Fingerprint | None = None) -> None:
             gradient = parameter.grad if gradient is None else gradient
             if gradient is not None and fingerprint is not None:
                 name = names.setdefault(parameter, f"parameter {len(names)}")
-                fingerprint.gradients[name] = fingerprint.gradients.get(name, 0) + _fold(gradient)
+                folded, before = _fold(gradient), fingerprint.gradients.get(name)
+                fingerprint.gradients[name] = folded if before is None else folded + before.to(folded.device)
             parameter.grad = None
 
         def finish(self) -> None:
@@ -128,8 +137,8 @@ def fingerprint_of(
                 step.run(
                     trees.map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
                 )
-        fingerprint.buffers = {name: _fold(buffer) for name, buffer in step.workload.model.named_buffers()}
-    return fingerprint
+        buffers = {name: _fold(buffer) for name, buffer in step.workload.model.named_buffers()}
+        return Fingerprint(_on_host(fingerprint.gradients), _on_host(buffers))
 
 
 @contextmanager
@@ -166,7 +175,7 @@ class _NoDraws(_torch.TorchDispatchMode):
             if argument in ("dropout_p", "dropout") and index < len(args):
                 args = (*args[:index], 0.0, *args[index + 1 :])
         result = op(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded not in op.tags or not isinstance(result, Tensor):
+        if not _torch.has_tag(op, "nondeterministic_seeded") or not isinstance(result, Tensor):
             return result
         if name in _CONSTANT_DRAWS:
             return result.fill_(_CONSTANT_DRAWS[name])

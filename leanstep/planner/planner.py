@@ -23,7 +23,7 @@ from leanstep.runtime.optimizer_traits import optimizer_traits
 from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
 from leanstep.strategies.registry import STRATEGIES, claimant, claims, requested, strategies_of
-from leanstep.tracing.allocator import ROOMY, replay, runs_under, smallest_cap
+from leanstep.tracing.allocator import ROOMY, reserved_bytes, runs_under, smallest_cap
 from leanstep.tracing.context import MeasuringContext, TracingContext
 from leanstep.tracing.fakes import is_fake
 from leanstep.tracing.footprint import safety_margin
@@ -259,7 +259,7 @@ class Planner:
             most = cap * (
                 ROOMY if claims(plan, Resource.UPDATE_ORDER) or claims(plan, Resource.LAUNCHES) else 1
             )
-            if outcome.peak > most or (free_run := replay(trace)) is None or free_run.peak_reserved > most:
+            if outcome.peak > most or reserved_bytes(trace, expandable=False) > most:
                 plan = plan.using(_EXPANDABLE, {})
         runs = self.fits(outcome, limits.room, expandable=_EXPANDABLE in plan)
         need = int(outcome.peak * (1.05 if self.hardware.is_cuda else 1)) + margin

@@ -13,7 +13,7 @@ from leanstep.core.errors import TraceTooLongError
 from leanstep.core.faults import PlanViolation, is_internal, is_out_of_memory, tolerate
 from leanstep.core.options import Options
 from leanstep.core.plans import Plan
-from leanstep.core.trace import Allocation, Operator, Release, Trace
+from leanstep.core.trace import Operator, Trace
 from leanstep.planner.fingerprint import recording
 from leanstep.planner.search import NEVER
 from leanstep.runtime.attempt import Attempts
@@ -24,7 +24,7 @@ from leanstep.runtime.workload import Workload
 from leanstep.strategies.base import Declined
 from leanstep.strategies.build import build_step
 from leanstep.tracing.context import TracingContext
-from leanstep.tracing.footprint import peak_bytes
+from leanstep.tracing.footprint import host_peak, peak_bytes
 from leanstep.tracing.lifetimes import Lifetimes, mark
 from leanstep.tracing.timing import step_seconds
 
@@ -40,7 +40,6 @@ class Outcome:
     host_bytes: int = 0
     trace: Trace | None = None
     error: str = ""
-    peak_with_scratch: int = 0  # of an estimate: with what kernels take if there is room
     ran_out: bool = False  # of memory, when measured: it is too large by an unknown amount
 
 
@@ -152,7 +151,7 @@ class Predictor:
 
     def read(self, trace: Trace) -> Outcome:
         peak = peak_bytes(trace, self.hardware, optional=False)
-        return Outcome(peak, step_seconds(trace, self.hardware), _host_peak(trace), trace)
+        return Outcome(peak, step_seconds(trace, self.hardware), host_peak(trace.events), trace)
 
 
 @contextmanager
@@ -167,14 +166,3 @@ def _with_state(states: dict[Tensor, State], other: dict[Tensor, State] | None) 
         if other is not None:
             states.clear()
             states.update(own)
-
-
-def _host_peak(trace: Trace) -> int:
-    live = peak = 0
-    for event in trace.events:
-        if type(event) is Allocation and event.on_host:
-            live += event.bytes
-            peak = max(peak, live)
-        elif type(event) is Release and event.allocation.on_host:
-            live -= event.allocation.bytes
-    return peak

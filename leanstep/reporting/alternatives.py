@@ -93,12 +93,12 @@ def _effects(
         if now - size < _WORTH_SAYING * decision.limits.room:
             continue
         verdict = ""
-        if planner.estimator.is_usable:
+        if planner.estimator.is_usable and (is_same_step or not decision.fits):
             if (seconds := _seconds_with(planner, decision, int(now - size))) is None:
                 verdict = ", which would not be enough (estimated)" * (is_same_step and not decision.fits)
             elif is_same_step:
                 verdict = f", and the step would fit at about {format_seconds(seconds)} (estimated)"
-            elif not decision.fits:
+            else:
                 verdict = ", and the step would fit (estimated)"
         sentences.append(f"With {flag}: {format_size(int(size))}{verdict}.")
     return " ".join(sentences)

@@ -18,7 +18,7 @@ from leanstep.reporting.report import Report
 from leanstep.strategies.base import Declined, counted
 from leanstep.strategies.compiling import compiled_blocks
 from leanstep.strategies.registry import STRATEGIES, claimant
-from leanstep.tracing.allocator import runs_under, smallest_cap
+from leanstep.tracing.allocator import reserved_bytes, runs_under, smallest_cap
 from leanstep.tracing.footprint import footprint, largest_tensors, peak_bytes, safety_margin
 from leanstep.tracing.timing import compiled_seconds, remapping_seconds, step_seconds
 from leanstep.units import format_seconds, format_size
@@ -181,7 +181,9 @@ class _Rows:
     def _figures(self, plan: Plan) -> tuple[int | None, float | None]:
         outcome = self.planner.estimator.outcome(plan)
         if outcome.trace is None:
-            return (None, None) if outcome.error else (outcome.peak_with_scratch, outcome.seconds)
+            if outcome.error:
+                return None, None
+            return self.planner.estimator.scaled(plan, 1.0, optional=True).peak, outcome.seconds
         seconds = outcome.seconds if self.source == "predicted" else None
         return peak_bytes(outcome.trace, self.planner.hardware), seconds
 
@@ -259,10 +261,8 @@ class _Rows:
             return StrategyRow(_EXPANDABLE, offer.status, offer.reason, source=self.source)
         if _EXPANDABLE not in self.decision.plan:
             return StrategyRow(_EXPANDABLE, "not_needed", "Fragmentation is no obstacle.", source=self.source)
-        trace, hardware = self.decision.trace, self.planner.hardware
-        before, after = (
-            footprint(trace, hardware, expandable=flag).peak_reserved_bytes for flag in (False, True)
-        )
+        trace = self.decision.trace
+        before, after = (reserved_bytes(trace, expandable=flag) for flag in (False, True))
         after = min(after, self.report.chosen.peak_reserved_bytes)
         return replace(
             self._row(_EXPANDABLE, "chosen", Plan(), (before, None), (after, None)), in_total=False

@@ -79,6 +79,8 @@ class Recipes:
 
     def of_call(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Recipe | None:
         with _torch.no_function_modes():
+            if not any(tensor in self._known for tensor in _found((args, kwargs), Tensor)):
+                return None
             arguments = _replaced((args, kwargs), Tensor, self._of_tensor)
             others = list(_found(arguments, Tensor))
             if "out" in kwargs or any(type(t) is not Tensor or t.requires_grad for t in others):

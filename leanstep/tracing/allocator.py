@@ -65,6 +65,13 @@ def replay(trace: Trace, cap: int | None = None, *, expandable: bool = False) ->
     return _run(_requests(trace), cap, expandable)
 
 
+def reserved_bytes(trace: Trace, *, expandable: bool) -> int:
+    """With no cap."""
+    outcome = replay(trace, expandable=expandable)
+    assert outcome is not None
+    return outcome.peak_reserved
+
+
 def _run(requests: Requests, cap: int | None, expandable: bool) -> Replay | None:
     allocator = CachingAllocator(cap, expandable=expandable)
     blocks: dict[Allocation, MemoryBlock] = {}

@@ -20,7 +20,6 @@ from leanstep.tracing.update_costs import among, update_costs
 
 class Figures(NamedTuple):
     peak: int
-    peak_with_scratch: int  # which kernels do without when memory is short
     seconds: float
     host_bytes: int
 
@@ -69,9 +68,10 @@ class Estimate:
 
     def waiting(self, span: Span) -> Array:
         """The tensors that the call makes or takes, and that stay on the device until its backward pass."""
-        found = np.union1d(self.recorded.made_in(span), np.array(span.inputs, dtype=np.int64))
-        found = found[(self._freed[found] > span.backward_start) & (self._returns[found] == 0)]
-        return found[(self._born[found] > 0) & (self._freed[found] <= self.recorded.update)]
+        found = self.recorded.touched_in(span)
+        freed = self._freed[found]
+        stays = (freed > span.backward_start) & (freed <= self.recorded.update) & (self._returns[found] == 0)
+        return found[stays & (self._born[found] > 0)]
 
     def remove(self, tensors: Array, start: int, end: int) -> None:
         """These tensors are off the device between two positions."""
@@ -135,7 +135,8 @@ class Estimate:
 
     # The result.
 
-    def figures(self) -> Figures:
+    def figures(self, *, optional: bool = False) -> Figures:
+        """With `optional`, the peak has the scratch that kernels do without when memory is short."""
         self._add_accumulation()
         self._add_host_gradients()
         self._add_transfers()
@@ -143,19 +144,16 @@ class Estimate:
             self._add_update()
         end, held, away = self.recorded.end, np.array(self._held).reshape(-1, 3), self._returns > 0
         returns = np.minimum(self._returns, self._freed)[away]
-        starts = np.concatenate([self._born, self._leaves[away], held[:, 1]]).astype(np.int64)
-        ends = np.concatenate([self._freed, returns, held[:, 2]]).astype(np.int64)
-
-        def peak(own: Array) -> int:
-            sizes = np.concatenate([own, -own[away], held[:, 0]])
-            levels = (np.bincount(starts, sizes, end + 1) - np.bincount(ends, sizes, end + 1)).cumsum()
-            if self._beside_replays is None:
-                return int(levels.max())
+        own = self.sizes if optional else self.sizes * ~self.recorded.is_optional
+        starts = [self._born, self._leaves[away], held[:, 1].astype(np.int64)]
+        ends = [self._freed, returns, held[:, 2].astype(np.int64)]
+        sizes = np.concatenate([own, -own[away], held[:, 0]])
+        levels = np.bincount(np.concatenate(starts + ends), np.concatenate([sizes, -sizes]), end + 1).cumsum()
+        peak = levels.max()
+        if self._beside_replays is not None:
             update = self.recorded.update  # which cannot use the graphs' pool
-            return int(levels[: update + 1].max() + levels[update:].max() - levels[update])
-
-        needed = peak(self.sizes * ~self.recorded.is_optional)
-        return Figures(needed, peak(self.sizes), self._seconds(), int(self.host_bytes))
+            peak = levels[: update + 1].max() + levels[update:].max() - levels[update]
+        return Figures(int(peak), self._seconds(), int(self.host_bytes))
 
     def _add_host_gradients(self) -> None:
         if not self.gradients_on_host:

@@ -1,12 +1,12 @@
 """Sums a trace up: its peak, and what the peak is made of."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from leanstep import _torch
 from leanstep.core.figures import Footprint, Source, TensorInfo, TimelinePoint
 from leanstep.core.hardware import Hardware
-from leanstep.core.trace import Allocation, Event, Note, Release, Trace
+from leanstep.core.trace import Allocation, Event, Note, Operator, Release, Trace
 from leanstep.tracing.allocator import live_peak, replay
 from leanstep.tracing.cuda.caching_allocator import GRAIN
 from leanstep.units import MIB
@@ -37,6 +37,10 @@ def _device_bytes(allocation: Allocation) -> int:
     return 0 if allocation.on_host else allocation.bytes
 
 
+def _without_operators(events: list[Event]) -> list[Event]:
+    return [event for event in events if type(event) is not Operator]
+
+
 def _levels(events: list[Event], size_of: SizeOf) -> list[int]:
     """Live bytes after each event."""
     levels, live = [], 0
@@ -49,14 +53,21 @@ def _levels(events: list[Event], size_of: SizeOf) -> list[int]:
     return levels
 
 
-def _host_peak(events: list[Event]) -> int:
-    return max(_levels(events, lambda allocation: allocation.bytes * allocation.on_host), default=0)
+def host_peak(events: list[Event]) -> int:
+    live = peak = 0
+    for event in events:
+        if type(event) is Allocation:
+            if event.on_host:
+                peak = max(peak, live := live + event.bytes)
+        elif type(event) is Release and event.allocation.on_host:
+            live -= event.allocation.bytes
+    return peak
 
 
 def pageable_share(trace: Trace, hardware: Hardware) -> float:
     """The share of a step's host memory that cannot be pinned."""
     limit = hardware.pinnable_bytes
-    return 0.0 if limit is None else max(0.0, 1 - limit / max(1, _host_peak(trace.events)))
+    return 0.0 if limit is None else max(0.0, 1 - limit / max(1, host_peak(trace.events)))
 
 
 def _last_peak(levels: list[int]) -> int:
@@ -98,7 +109,7 @@ def _timeline(
         if key not in highest or levels[position] > levels[highest[key]]:
             highest[key] = position
     chosen = set(highest.values())
-    live: Counter[str] = Counter()
+    live: defaultdict[str, int] = defaultdict(int)
     points = []
     for position, event in enumerate(events):
         if type(event) is Allocation:
@@ -106,7 +117,7 @@ def _timeline(
         elif type(event) is Release:
             live[event.allocation.category] -= size_of(event.allocation)
         if position in chosen:
-            points.append(TimelinePoint(phases[position], dict(+live)))
+            points.append(TimelinePoint(phases[position], dict(+Counter(live))))
     return points
 
 
@@ -119,14 +130,13 @@ def footprint(
     source: Source = "predicted",
 ) -> Footprint:
     """Sum a trace up. With a budget, the figures are those under that cap, if the trace runs there."""
-    events = trace.events
+    events = _without_operators(trace.events)
     size_of: SizeOf = _device_bytes
     reserved = None
     if hardware.is_cuda:
         outcome = replay(trace, budget, expandable=expandable) or replay(trace, expandable=expandable)
         assert outcome is not None
-        sizes, reserved = outcome.sizes, outcome.peak_reserved
-        size_of = lambda allocation: sizes.get(allocation, 0)  # noqa: E731
+        size_of, reserved = defaultdict(int, outcome.sizes).__getitem__, outcome.peak_reserved
     levels, phases = _levels(events, size_of), _phases(events)
     position = _last_peak(levels)
     peak = levels[position] if levels else 0
@@ -144,7 +154,7 @@ def footprint(
         source=source,
         peak_allocated_bytes=peak,
         peak_reserved_bytes=peak if reserved is None else reserved,
-        host_bytes=_host_peak(events),
+        host_bytes=host_peak(events),
         peak_phase=phases[position] if phases else "",
         by_category=dict((+by_category).most_common()),
         by_module=dict((+by_module).most_common()),
@@ -156,7 +166,8 @@ def footprint(
 
 def largest_tensors(trace: Trace, count: int = 10) -> list[TensorInfo]:
     """The tensors alive at the peak, largest first."""
-    alive = _alive_after(trace.events, _last_peak(_levels(trace.events, _device_bytes)))
+    events = _without_operators(trace.events)
+    alive = _alive_after(events, _last_peak(_levels(events, _device_bytes)))
     largest = sorted(filter(_device_bytes, alive), key=_device_bytes, reverse=True)[:count]
     return [
         TensorInfo(a.bytes, list(a.shape), a.dtype, a.category, a.op, a.module, a.source) for a in largest

@@ -43,15 +43,20 @@ class Span:
     nodes: int  # how many autograd had made by its end
 
 
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [value] if type(value) is Tensor else tensors_in(value)
+
+
 def mark(hooks: Hooks) -> None:
     """Have a traced step note its modules' calls and its gradients, for `Lifetimes`."""
 
     def run(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if _torch.in_backward() or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        tracer.note("tensors", (("enter", module, _torch.next_node_number()), tensors_in((args, kwargs))))
+        inputs = [t for value in (*args, *kwargs.values()) for t in _tensors_in(value)]
+        tracer.note("tensors", (("enter", module, _torch.next_node_number()), inputs))
         result = forward(*args, **kwargs)
-        tracer.note("tensors", (("leave", module, _torch.next_node_number()), tensors_in(result)))
+        tracer.note("tensors", (("leave", module, _torch.next_node_number()), _tensors_in(result)))
         return result
 
     @contextmanager
@@ -82,6 +87,7 @@ class Lifetimes:
         self.is_attention = np.array([type(e) is Operator and "scaled_dot_product" in e.name for e in events])
         self._index = self._read_allocations(trace, first)
         self._spans: dict[Block, list[Span]] = {}
+        self._touched: dict[tuple[int, int], Array] = {}
         self._calls: dict[nn.Module, list[Span]] = defaultdict(list)
         self.gradients: dict[Tensor, int] = {}  # the index of each parameter's
         self._read_notes(events)
@@ -157,7 +163,7 @@ class Lifetimes:
         """Where each gradient is complete, which for a tied weight is long after it appears."""
         completed = {parameter: int(self.born[index]) for parameter, index in self.gradients.items()}
         for module in model.modules():
-            for parameter in module.parameters(recurse=False):
+            for parameter in _torch.own_parameters(module).values():
                 if parameter in completed and (calls := self._calls.get(module)):
                     completed[parameter] = max(completed[parameter], calls[0].backward_end - 1)
         return completed
@@ -201,6 +207,12 @@ class Lifetimes:
 
     def made_in(self, span: Span) -> Array:
         return self._by_birth[slice(*np.searchsorted(self._births, [span.start, span.end]))]
+
+    def touched_in(self, span: Span) -> Array:
+        """The tensors that the call makes or takes."""
+        if (key := (span.start, span.end)) not in self._touched:
+            self._touched[key] = np.union1d(self.made_in(span), np.array(span.inputs, dtype=np.int64))
+        return self._touched[key]
 
     def results_in(self, span: Span, is_wanted: Array) -> Array:
         """The results of some of the call's operators."""

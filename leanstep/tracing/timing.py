@@ -56,20 +56,27 @@ def work_seconds(operator: Operator, hardware: Hardware) -> float:
     return seconds * _slowdown(operator.name) + _RAMP_SECONDS * bool(operator.flops or operator.name == "sum")
 
 
-def operator_seconds(op: Any, args: Any, kwargs: Any, result: Any, hardware: Hardware) -> float:
-    """The time of one call that a dispatch mode has seen, on its own."""
-    if op.is_view:
-        return 0.0
-    target = target_for(hardware)
-    with _torch.unobserved():
-        operator = operator_of(Call(signature_of(op), args, kwargs), flat_tensors(result), target)
-    return max(work_seconds(operator, hardware), hardware.seconds_per_operator)
+class OperatorTimer:
+    """The time of calls that a dispatch mode has seen, each on its own."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware, self._target = hardware, target_for(hardware)
+        self._known: dict[Any, float] = {}
+
+    def seconds(self, op: Any, args: Any, kwargs: Any, result: Any) -> float:
+        if op.is_view:
+            return 0.0
+        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+            call = Call(signature_of(op), args, kwargs)
+            if (seconds := self._known.get(call.key)) is None:
+                work = work_seconds(operator_of(call, flat_tensors(result), self._target), self._hardware)
+                seconds = self._known[call.key] = max(work, self._hardware.seconds_per_operator)
+        return seconds
 
 
 def last_step(events: list[Event]) -> int:
-    return max(
-        (i for i, event in enumerate(events) if type(event) is Note and event.kind == "step"), default=0
-    )
+    backwards = zip(range(len(events) - 1, -1, -1), reversed(events), strict=True)
+    return next((i for i, event in backwards if type(event) is Note and event.kind == "step"), 0)
 
 
 def step_seconds(trace: Trace, hardware: Hardware) -> float:
