@@ -54,15 +54,21 @@ class Partitioner:
 
     def _own_weights(self, block: Block) -> list[Tensor]:
         """Parameters that are read nowhere but inside the block."""
-        calls, modules = self.calls_of(block), block.modules()
-        if any(isinstance(module, nn.RNNBase) for module in modules):
+        if any(isinstance(module, nn.RNNBase) for module in block.modules()):
             return []  # cuDNN wants them in one buffer
         parameters = dict.fromkeys(p for _, m in block.named_modules() for p in m.parameters(recurse=False))
+        dense = (p for p in parameters if p not in self.profile.sparse_gradients)
+        return [parameter for parameter in dense if self.is_read_only_in(parameter, [block])]
+
+    def is_read_only_in(self, parameter: Tensor, blocks: list[Block]) -> bool:
+        calls = [call for block in blocks for call in self.calls_of(block)]
+        return all(any(c.start <= t < c.end for c in calls) for t in self.profile.reads.get(parameter, [-1]))
+
+    def holders(self, parameter: Tensor) -> list[Block]:
+        """The modules that have it as a parameter of their own."""
+        found = self.root.named_modules()
         return [
-            parameter
-            for parameter in parameters
-            if parameter not in self.profile.sparse_gradients
-            and all(any(c.start <= t < c.end for c in calls) for t in self.profile.reads.get(parameter, [-1]))
+            Block(n, m) for n, m in found if any(p is parameter for p in _torch.own_parameters(m).values())
         ]
 
     def _obstacle(self, block: Block) -> str:

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -127,6 +127,11 @@ class Backend:
         dtype = dtype or tensor.dtype
         return shaped_like(self.host_bytes(tensor.numel() * dtype.itemsize), tensor, dtype)
 
+    def host_scratch(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that is too short-lived to be worth pinning."""
+        memory = torch.empty(shape, dtype=dtype, device=HOST)
+        return memory if self.is_accelerator else self.to_host(memory)
+
     def to_host(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor itself if it is in the right place already, else a copy."""
         return tracer.put_on_host(tensor) if self.hardware.is_cuda else tensor
@@ -145,6 +150,13 @@ class Backend:
         """Make the current stream wait for an event, if there is one."""
         if event is not None:
             self._wait(event)
+
+    def block_on(self, event: Event) -> None:
+        """Make the host wait for an event, if there is one."""
+        if event is not None:
+            for note in (("stream", "host"), ("wait", event), ("sync", None), ("stream", None)):
+                tracer.note(*note)
+            self._block_on(event)
 
     def join(self) -> None:
         """Block until the side streams are done, so that host memory can be read."""

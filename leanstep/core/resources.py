@@ -10,6 +10,7 @@ class Resource(Enum):
     PRECISION = "lowers the precision"
     OPERATORS = "hides the operators in compiled code"
     OPERATOR_ORDER = "puts operators off until their results are needed"
+    LOGITS = "makes the logits a tile at a time"
     SAVED_TENSORS = "sends what is saved for backward to the host"
     WEIGHTS = "moves weights while the step runs"
     GRADIENT_STORAGE = "frees the gradients"

@@ -287,6 +287,13 @@ class _Check:
             if weights := [p for p in analysis.partitioner.own_weights(block) if p in left]:
                 blocks[block] = weights
                 left.difference_update(weights)
+        for weight in left:  # a table that several modules read
+            holders = analysis.partitioner.holders(weight)
+            if not analysis.partitioner.is_read_only_in(weight, holders):
+                on_host.discard(weight)
+                continue
+            for block in holders:
+                blocks.setdefault(block, []).append(weight)
         run_by_blocks(hooks, planned.placement, blocks)
 
     def _reference(self, plain: Plan, *, random: bool, passes: int = 1) -> Fingerprint:

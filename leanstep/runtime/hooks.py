@@ -138,7 +138,8 @@ class Hooks:
             backend.use_expandable_segments(placement.expandable_segments)
             rejoin(self.model)
             move_model(self.model, self.parameters, backend.device, but=placement.weights_on_host)
-            move_state(self.optimizer, backend.device, fused=self.update.fused, but=offloaded)
+            fused, on_host = self.update.fused, placement.updated_on_host
+            move_state(self.optimizer, backend.device, fused=fused, but=offloaded, updated_on_host=on_host)
 
     @cached_property
     def arrangement(self) -> Any:
@@ -174,7 +175,7 @@ class Hooks:
         self.progress.updater = self.make_updater(
             self.optimizer, self.backend, self.update, self.placement, self.traits
         )
-        self.progress.updater.eager = self.eager
+        self.progress.updater.calls.eager = self.eager
         return self.progress.updater
 
     @contextmanager

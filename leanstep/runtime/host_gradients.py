@@ -19,7 +19,7 @@ class _Waiting:
 
 
 class HostGradients:
-    """The host never computes with them: it would take longer than the link does."""
+    """The host never takes their norms: that would be slower than the link, and less precise."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -50,15 +50,28 @@ class HostGradients:
             assert parameter.grad is not None
             self.add(parameter, parameter.grad, updater)
             parameter.grad = None
+        gradients, backend = {p: p.grad for p in parameters if p.grad is not None}, self._backend
+        staying = {p: gradients.pop(p) for p in list(gradients) if backend.on_host(gradients[p])}
         norm = factor = None
-        if max_norm is not None:
-            resident = [p.grad for p in parameters if p.grad is not None]
+        if max_norm is not None and (self.waiting or gradients or staying):
             norms = [waiting.norm * waiting.factor for waiting in self.waiting.values()]
-            norm = torch.linalg.vector_norm(torch.stack([*norms, *map(torch.linalg.vector_norm, resident)]))
+            norms += [self._norm(gradient, updater.settings.slice_bytes) for gradient in staying.values()]
+            norms += map(torch.linalg.vector_norm, gradients.values())
+            norm = torch.linalg.vector_norm(torch.stack(norms))
             factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-            for gradient in resident:
+            for gradient in gradients.values():
                 gradient.mul_(factor)
+        del gradients
+        on_host = updater.placement.updated_on_host
+        number = _read(factor) if staying or not on_host.isdisjoint(self.waiting) else 1.0
+        for parameter, gradient in staying.items():
+            updater.take_from_host(parameter, gradient, number)
         for parameter in list(self.waiting):
+            if parameter in on_host:
+                waiting = self.waiting.pop(parameter)
+                backend.block_on(waiting.arrived)
+                updater.take_from_host(parameter, self._buffers[parameter], number * waiting.factor)
+                continue
             gradient = self._fetched(parameter)
             gradient = gradient if factor is None else gradient.mul_(factor)
             if not self._backend.on_host(parameter):
@@ -66,6 +79,15 @@ class HostGradients:
             updater.take(parameter, gradient)
             del gradient
         return norm
+
+    def _norm(self, gradient: Tensor, slice_bytes: int) -> Tensor:
+        """Of a table's gradient, which is summed on the host and never whole on the device."""
+        wide, norms = torch.promote_types(gradient.dtype, torch.float32), []
+        for part in gradient.split(max(1, slice_bytes * len(gradient) // size_of(gradient))):
+            fetched = self._backend.empty_like(part).copy_(part, non_blocking=True)
+            norms.append(torch.linalg.vector_norm(fetched, dtype=wide))
+            del fetched
+        return torch.linalg.vector_norm(torch.stack(norms)).to(gradient.dtype)
 
     def _fetched(self, parameter: Tensor) -> Tensor:
         backend, waiting = self._backend, self.waiting.pop(parameter)
@@ -76,3 +98,10 @@ class HostGradients:
             uploaded = backend.record_event()
         backend.wait(uploaded)
         return gradient if waiting.factor == 1 else gradient.mul_(waiting.factor)
+
+
+def _read(factor: Tensor | None) -> float:
+    if factor is None:
+        return 1.0
+    tracer.note("sync")
+    return 0.5 if tracer.simulated() else float(factor)

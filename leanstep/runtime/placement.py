@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from leanstep import _torch
-from leanstep.backends.backend import Backend
+from leanstep.backends.backend import HOST, Backend
 from leanstep.runtime.optimizer_state import state_holders
 from leanstep.runtime.quantized import plain_tensors, rejoin
 
@@ -22,11 +22,13 @@ class Placement:
     state_on_host: set[Tensor] = field(default_factory=set)
     # Of those, the ones that keep their first few state tensors on the device all the same.
     state_kept: dict[Tensor, int] = field(default_factory=dict)
+    updated_on_host: set[Tensor] = field(default_factory=set)  # all of whose state lies there
     weights_kept: set[Tensor] = field(default_factory=set)  # which the model must find in their own places
     expandable_segments: bool = False
 
     def key(self) -> Any:
-        on_host = [frozenset(map(id, tensors)) for tensors in (self.weights_on_host, self.state_on_host)]
+        sets = self.weights_on_host, self.state_on_host, self.updated_on_host
+        on_host = [frozenset(map(id, tensors)) for tensors in sets]
         return on_host, {id(p): count for p, count in self.state_kept.items()}, self.expandable_segments
 
 
@@ -74,20 +76,27 @@ def move_model(
 
 
 def move_state(
-    optimizer: Optimizer, where: torch.device, *, fused: bool = False, but: set[Tensor] | None = None
+    optimizer: Optimizer,
+    where: torch.device,
+    *,
+    fused: bool = False,
+    but: set[Tensor] | None = None,
+    updated_on_host: Set[Tensor] = frozenset(),
 ) -> None:
     groups = [(holder, group) for holder in state_holders(optimizer) for group in holder.param_groups]
     for holder, group in groups:
         # torch keeps step counters on the host, unless a kernel reads them.
-        counters = where if fused or group.get("fused") or group.get("capturable") else torch.device("cpu")
+        counters = where if fused or group.get("fused") or group.get("capturable") else HOST
         for parameter in group["params"]:
-            state = holder.state.get(parameter, {})
+            state, on_host = holder.state.get(parameter, {}), parameter in updated_on_host
             for key, value in state.items():
                 is_placed = is_paged(value) or (but and parameter in but and is_bulky(value))
                 if is_placed or not isinstance(value, Tensor):
                     continue
                 on_host_by_design = not value.dim() and parameter.dim() and key == "mu_product"
                 is_counter = key == "step" and "eta" not in state
-                state[key] = value.to(counters if is_counter or on_host_by_design else where)
-            if fused and isinstance(state.get("step"), Tensor):
+                state[key] = value.to(
+                    HOST if on_host else counters if is_counter or on_host_by_design else where
+                )
+            if (fused or on_host) and isinstance(state.get("step"), Tensor):
                 state["step"] = state["step"].float()

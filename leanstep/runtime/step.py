@@ -87,7 +87,8 @@ class Step:
             add_back(carried)
             if workload.on_gradients is not None:
                 workload.on_gradients(workload.model)
-            if hooks.host_gradients.waiting:
+            clips = workload.max_grad_norm is not None
+            if hooks.host_gradients.waiting or (hooks.host_gradients.parameters and clips):
                 norm = hooks.host_gradients.update(hooks.parameters, workload.max_grad_norm, updater)
             elif workload.max_grad_norm is not None:
                 norm = reducer.clip(hooks.parameters, workload.max_grad_norm)

@@ -49,16 +49,15 @@ class GradientOffload(Strategy):
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_parts(analysis)
-        moved = _moved(analysis)
+        moved, streamed = _moved(analysis), hooks.placement.weights_on_host
         keep_on_host(hooks, self.name, moved)
 
         def send(parameter: Tensor) -> None:
             gradient, updater = parameter.grad, hooks.progress.updater
-            if gradient is not None and updater is not None:
+            if gradient is not None and updater is not None and parameter not in streamed:
                 parameter.grad = None
                 hooks.host_gradients.add(parameter, gradient, updater)
 
-        # A streamed weight's gradient never reaches the weight, so its hook is not called.
         hooks.around_step.append(partial(after_each_gradient, moved, send))
 
     def estimate(self, estimate: Estimate, analysis: Analysis) -> None:

@@ -1,17 +1,19 @@
-"""Keep a share of the optimizer's state on the host. It visits the device slice by slice."""
+"""Keep a share of the optimizer's state on the host. It visits the device in slices, or is used there."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import Tensor
 
 from leanstep.analysis.analysis import Analysis
 from leanstep.backends.backend import size_of
+from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
 from leanstep.runtime.hooks import Hooks
 from leanstep.strategies.base import Declined, Strategy, require_host, require_parts
+from leanstep.strategies.host_update import host_update_obstacle, may_update_on_host, update_on_host
 from leanstep.tracing.estimate import Estimate
 from leanstep.units import KIB, format_size
 
@@ -23,7 +25,7 @@ _LEAST_STATE = 0.1  # in multiples of the weights; Adafactor has far less
 
 @dataclass(frozen=True)
 class OptimizerOffload(Strategy):
-    """ZeRO-Offload's placement, but updated on the device. That state crosses the link twice a step."""
+    """ZeRO-Offload. The state crosses the link twice a step, unless the host makes the update."""
 
     name = "optimizer_offload"
     role = "graded"
@@ -35,6 +37,7 @@ class OptimizerOffload(Strategy):
     penalty = 1.04  # the host must wait for the last copy of each step
 
     share: float = 1.0
+    update_on_host: bool | None = None  # the weights and their gradients travel, in place of the state
 
     def __post_init__(self) -> None:
         if not 0 < self.share <= 1:
@@ -47,7 +50,12 @@ class OptimizerOffload(Strategy):
         if analysis.traits.state_copies < _LEAST_STATE or not analysis.fact(_order):
             raise Declined("The optimizer keeps no state worth moving.")
         levels = [cls(level / _LEVELS) for level in range(1, _LEVELS + 1)]
-        return [list({level.estimated_saving(analysis): level for level in levels}.values())]
+        levels = list({level.estimated_saving(analysis): level for level in levels}.values())
+        on_host = [replace(level, update_on_host=True) for level in levels]
+        return [levels, on_host] if may_update_on_host(analysis) else [levels]
+
+    def obstacle(self, analysis: Analysis) -> str:
+        return host_update_obstacle(analysis) if self.update_on_host else ""
 
     def _moved(self, analysis: Analysis) -> dict[Tensor, int]:
         """How many of each parameter's state tensors go. A huge table may send only one of its two."""
@@ -70,6 +78,8 @@ class OptimizerOffload(Strategy):
         hooks.placement.state_kept = {
             parameter: copies - count for parameter, count in moved.items() if count < copies
         }
+        if self.update_on_host:
+            update_on_host(hooks, moved.keys() - hooks.placement.state_kept.keys(), analysis)
 
     def estimated_saving(self, analysis: Analysis) -> float:
         each = analysis.traits.state_copies / _copies(analysis)  # 8-bit state is smaller than its weight
@@ -81,7 +91,11 @@ class OptimizerOffload(Strategy):
     def describe(self, analysis: Analysis) -> str:
         whole = sum(map(size_of, analysis.profile.gradient_order)) * analysis.traits.state_copies
         moved = self.estimated_saving(analysis)
-        return f"Keeps {format_size(moved)} of {format_size(whole)} of optimizer state on the host."
+        where = ", which updates those weights" if self.update_on_host else ""
+        return f"Keeps {format_size(moved)} of {format_size(whole)} of optimizer state on the host{where}."
+
+    def numerics(self, analysis: Analysis) -> Numerics:
+        return "reordered_sums" if self.update_on_host else "identical"
 
 
 def _copies(analysis: Analysis) -> int:

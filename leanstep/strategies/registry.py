@@ -24,9 +24,9 @@ from leanstep.strategies.set_to_none import SetToNone
 from leanstep.strategies.sharded_optimizer import ShardedOptimizer
 from leanstep.strategies.sliced_loss.strategy import SlicedLoss
 from leanstep.strategies.sparse_products import SparseProducts
+from leanstep.strategies.streaming.strategy import WeightStreaming
 from leanstep.strategies.tiling.strategy import Tiling
 from leanstep.strategies.update_in_backward import UpdateInBackward
-from leanstep.strategies.weight_streaming import WeightStreaming
 
 # Cheapest first: the search escalates in this order, and the report lists them in it.
 STRATEGIES: dict[str, type[Strategy]] = {

@@ -166,9 +166,10 @@ class Estimate:
             self.transfer(size, done, recorded.update, down=True)
             self.spend(done, host=CALL_SECONDS, work=size / link * (1 - 1 / self.passes))
         self.host_bytes += sizes.sum()
-        self._last_pass[1, recorded.update] += sizes.sum() / link
+        fetched = recorded.weight_sizes[moved & ~among(recorded, self.placement.updated_on_host)]
+        self._last_pass[1, recorded.update] += fetched.sum() / link
         self.hold(min(sizes.sum(), BACKLOG_SLICES * self.update.slice_bytes), recorded.first_gradient)
-        self.hold(sizes.max(initial=0), recorded.update)
+        self.hold(fetched.max(initial=0), recorded.update)
 
     def _free_when_complete(self, chosen: Array) -> None:
         tensors = self.recorded.gradient_tensors[chosen]
@@ -203,8 +204,9 @@ class Estimate:
     def _add_update(self) -> None:
         recorded, update, placement, hardware = self.recorded, self.update, self.placement, self.hardware
         self.sizes[(recorded.born > recorded.update) & (recorded.freed < recorded.end)] = 0
-        sizes, costs = recorded.weight_sizes, update_costs(recorded, update, placement, self._traits)
-        plain = self._work[recorded.update :].sum() * sizes / max(1, sizes.sum())
+        sizes = recorded.weight_sizes
+        costs = update_costs(recorded, update, placement, self._traits, self.gradients_on_host)
+        plain = self._work[recorded.update :].sum() * sizes * (costs.traffic > 0) / max(1, sizes.sum())
         self._host[recorded.update :] = self._work[recorded.update :] = 0
         self._syncs[recorded.update :] = False
         is_early, is_streamed = among(recorded, update.early), among(recorded, placement.weights_on_host)
@@ -218,15 +220,22 @@ class Estimate:
         self.hold(-costs.state_on_host)
         self.host_bytes += costs.state_on_host + sizes[is_streamed & (~is_early | (self.passes > 1))].sum()
         self._free_when_complete(is_early | is_streamed)
-        if costs.link_bytes.any():
-            seconds, is_hidden = (
-                costs.link_bytes / hardware.link_bandwidth,
+        self.host_bytes += costs.host_buffers
+        if costs.link_bytes.any() or costs.host_work.any():
+            # Backward hides the link's and the host's share, for as long as it leaves each of them free.
+            backward, is_hidden = (
+                slice(recorded.first_gradient, recorded.update),
                 positions < recorded.last_gradient,
             )
-            hidden = min(
-                seconds[is_hidden].sum(), self._work[recorded.first_gradient : recorded.update].sum()
+            uploads = sum(t[2] for t in self._transfers if t[0] >= recorded.first_gradient and not t[3])
+            shares = (
+                (costs.link_bytes / hardware.link_bandwidth, uploads),
+                (costs.host_work, self._host[backward].sum()),
             )
-            self._last_pass[1, recorded.update] += seconds.sum() - hidden
+            self._last_pass[1, recorded.update] += max(
+                seconds.sum() - min(seconds[is_hidden].sum(), max(0, self._work[backward].sum() - busy))
+                for seconds, busy in shares
+            )
         self.hold(costs.buffers, recorded.first_gradient if is_early.any() else recorded.update)
         if is_early.any() or placement.weights_on_host:
             self.hold(costs.backlog, recorded.first_gradient)

@@ -22,6 +22,8 @@ def rows_per_tile(hidden: Tensor, weight: Tensor, bias: Tensor | None, slices: S
     is_frozen = not weight.requires_grad and (bias is None or not bias.requires_grad)
     if not (is_frozen and hidden.requires_grad and torch.is_grad_enabled() and weight.dtype == slices.dtype):
         return 0
+    if slices.tables is not None:  # each tile of rows would fetch the whole weight
+        return 0
     rows = slices.elements // len(weight)
     if slices.hardware.is_gpu and (rows < _FEWEST_ROWS or len(weight) % 8):
         return 0

@@ -16,6 +16,7 @@ from torch.autograd.function import once_differentiable
 
 from leanstep.core import tracer
 from leanstep.core.hardware import Hardware
+from leanstep.strategies.host_tables import Gradient, HostTables
 
 _ALIGNMENT = 64  # cuBLAS is several times slower on sizes that are no multiple of 8
 
@@ -52,6 +53,7 @@ class Slices:
     sink: Callable[[Tensor], Tensor | None]
     fuse: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     may_wait: bool = True  # for the device, to learn which rows can be skipped. A CUDA graph cannot
+    tables: HostTables | None = None  # if the weight is on the host
 
     @property
     def wide(self) -> torch.dtype:
@@ -62,16 +64,43 @@ class Slices:
         """Whether the device multiplies inputs of this type into float32."""
         return self.hardware.has_wide_products(bf16=self.dtype is torch.bfloat16)
 
-    def tiles(self, rows: int, classes: int, features: int) -> Iterator[tuple[slice, "Slices"]]:
-        """Each run of classes, with its settings."""
-        width = max(_ALIGNMENT, self.elements // max(rows, features) // _ALIGNMENT * _ALIGNMENT)
+    def tiles(
+        self, rows: int, weight: Tensor, gradient: Gradient | None = None
+    ) -> Iterator[tuple[slice, "Slices", Tensor, Tensor | None]]:
+        """Each run of classes, with its settings, its weights and the place for their gradient."""
+        classes, features = weight.shape
         fuses = self.fuse is not None and not tracer.simulated()
         # Compiled kernels need no float32 copy of a tile, and fewer tiles spare the host.
-        full = 2 * width if fuses and self.dtype != self.wide else width
+        widening = 2 if fuses and self.dtype != self.wide and self.tables is None else 1
+        width = self.elements // max(rows, features)
+        width = width if self.tables is None else min(width, self.tables.rows_at_once(weight))
+        width = max(_ALIGNMENT, width // _ALIGNMENT * _ALIGNMENT)
+        full = widening * width
         rest = classes - classes % full
         edges = sorted({*range(0, rest, full), *range(rest, classes, width), classes - classes % 8, classes})
-        for start, stop in tracer.alike(list(pairwise(edges))):
-            yield slice(start, stop), self.for_tile(is_full=stop - start == full)
+        parts = [slice(start, stop) for start, stop in pairwise(edges)]
+        found = (
+            (
+                (part, weight[part], None if gradient is None else gradient.total[part])
+                for part in tracer.alike(parts)
+            )
+            if self.tables is None
+            else self.tables.tiles(weight, parts, gradient)
+        )
+        for part, values, total in found:
+            yield part, self.for_tile(is_full=part.stop - part.start == full), values, total
+
+    def gradient(self, weight: Tensor) -> Gradient:
+        if self.tables is not None:
+            return self.tables.gradient(weight)
+        if (own := self.sink(weight)) is not None:
+            return Gradient(own, False, False)
+        return Gradient(tracer.label(torch.empty_like(weight), "gradients"), True, True)
+
+    def lookup(self, weight: Tensor, indices: Tensor, padding: int | None = None) -> Tensor:
+        if self.tables is not None:
+            return self.tables.lookup(weight, indices, padding)
+        return Lookup.apply(weight, indices, padding, self.sink)
 
     def for_tile(self, *, is_full: bool) -> "Slices":
         """Only full tiles are worth a compilation."""
@@ -162,9 +191,9 @@ def best_classes(hidden: Tensor, weight: Tensor, bias: Tensor | None, slices: Sl
     low = hidden.to(slices.dtype).contiguous()
     highest = low.new_full([len(low)], -torch.inf)
     best = torch.zeros_like(highest, dtype=torch.long)
-    for part, _ in slices.tiles(len(low), *weight.shape):
-        operands = (None if x is None else x[part].to(slices.dtype) for x in (weight, bias))
-        value, column = curve.in_place(torch.nn.functional.linear(low, *operands)).max(1)  # type: ignore[arg-type]
+    for part, _, tile, _ in slices.tiles(len(low), weight):
+        offsets = None if bias is None else bias[part].to(slices.dtype)
+        value, column = curve.in_place(torch.nn.functional.linear(low, tile.to(slices.dtype), offsets)).max(1)
         best = torch.where(value > highest, column + part.start, best)
         highest = torch.maximum(highest, value)
     return best
@@ -193,9 +222,9 @@ class RowLosses(torch.autograd.Function):
         # In float64: logits near -100, as GPT-2's are, would leave float32 too few digits.
         normaliser = torch.full_like(hit, -torch.inf, dtype=torch.float64)
         picked, summed = torch.zeros_like(hit), torch.zeros_like(hit)
-        for part, here in slices.tiles(len(low), *weight.shape):
+        for part, here, tile, _ in slices.tiles(len(low), weight):
             offsets = None if bias is None else bias[part]
-            logits = here.logits(low, weight[part].to(slices.dtype), offsets)
+            logits = here.logits(low, tile.to(slices.dtype), offsets)
             column = labels - part.start
             partial, candidate, weighted = here.kernel(_summarise)(
                 logits, offsets, curve, column, None if spread is None else spread[part]
@@ -221,16 +250,13 @@ class RowLosses(torch.autograd.Function):
         mass = mass * (shift - normaliser).exp().to(mass.dtype)  # what rounding took from the normaliser
         scale, safe_mass = upstream * mass * ctx.curve.slope, torch.where(mass == 0, 1, mass)
         scaled = (low * scale.unsqueeze(1)).to(slices.dtype) if wants_weight else low
-        sink = slices.sink(ctx.weight) if wants_weight else None
-        to_weight = (
-            tracer.label(torch.empty_like(weight), "gradients") if wants_weight and sink is None else sink
-        )
+        to_weight = slices.gradient(ctx.weight) if wants_weight else None
         to_hidden = torch.empty_like(low, dtype=slices.wide) if wants_hidden else None
         to_bias = torch.empty_like(bias) if wants_bias else None
         hit = hit / safe_mass
         with torch.autocast(low.device.type, enabled=False):
-            for part, here in slices.tiles(len(low), *weight.shape):
-                tile = weight[part].to(slices.dtype)
+            for part, here, tile, total in slices.tiles(len(low), weight, to_weight):
+                tile = tile.to(slices.dtype)
                 everywhere = None if spread is None else spread[part] / safe_mass.unsqueeze(1)
                 logits = here.logits(low, tile, None if bias is None else bias[part])
                 slopes = here.kernel(_slopes)(
@@ -239,14 +265,23 @@ class RowLosses(torch.autograd.Function):
                 del logits
                 if to_hidden is not None:
                     slices.accumulate(to_hidden, slopes, tile, fresh=not part.start)
-                if to_weight is not None:
-                    slices.accumulate(to_weight[part], slopes.t(), scaled, fresh=sink is None)
+                if to_weight is not None and total is not None:
+                    slices.accumulate(total, slopes.t(), scaled, fresh=to_weight.is_fresh)
                 if to_bias is not None:
                     slices.accumulate(to_bias[None, part], scale.to(slices.dtype)[None], slopes, fresh=True)
                 del slopes
         if to_hidden is not None:
             to_hidden = to_hidden.mul_(scale.unsqueeze(1)).to(ctx.hidden_dtype)
-        return to_hidden, to_weight if sink is None else None, to_bias, None, None, None, None, None
+        return (
+            to_hidden,
+            None if to_weight is None else to_weight.result,
+            to_bias,
+            None,
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 class Lookup(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from leanstep.runtime.normalisers import label_count
 from leanstep.strategies.sliced_loss.frozen import FrozenRowLosses, rows_per_tile
-from leanstep.strategies.sliced_loss.kernel import Curve, Lookup, RowLosses, Slices, best_classes
+from leanstep.strategies.sliced_loss.kernel import Curve, RowLosses, Slices, best_classes
 
 # The arguments after the logits.
 PER_ROW = {
@@ -92,7 +92,7 @@ def _picked(logits: Logits, rows: Tensor, labels: Tensor) -> Tensor:
     if logits.is_log_probability:
         ones = rows.new_ones(len(head.weight), dtype=slices.wide)
         return -logits.losses(rows, labels, ones.index_select(0, labels))  # raises on a label out of range
-    weights = Lookup.apply(head.weight, labels, None, slices.sink)
+    weights = slices.lookup(head.weight, labels)
     picked = (rows.to(slices.dtype).to(slices.wide) * weights.to(slices.dtype)).sum(1)
     return logits.curve.of(picked if head.bias is None else picked + head.bias[labels])
 

@@ -18,14 +18,15 @@ from leanstep.core.faults import PlanViolation
 from leanstep.core.figures import Numerics
 from leanstep.core.frames import where
 from leanstep.core.resources import Resource
-from leanstep.core.trees import flat_tensors
+from leanstep.core.trees import flat_tensors, map_tensors
 from leanstep.runtime.blocks import Block, Forward, patched, wrapped_forwards
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.modes import CallMode
 from leanstep.runtime.normalisers import LABEL_LOSSES
 from leanstep.runtime.weak import weakly
 from leanstep.strategies.base import Declined, Strategy
-from leanstep.strategies.sliced_loss.kernel import Lookup, Slices
+from leanstep.strategies.host_tables import HostTables, is_plain_lookup
+from leanstep.strategies.sliced_loss.kernel import Slices
 from leanstep.strategies.sliced_loss.logits import HeadCall, LazyLogits, autocast_now
 from leanstep.strategies.sliced_loss.old_weights import OldWeights
 from leanstep.strategies.sliced_loss.results import Head, Logits
@@ -39,7 +40,7 @@ _MATMULS = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm}
 
 
 @dataclass
-class _Pattern:
+class Pattern:
     weights: set[Tensor] = field(default_factory=set)
     # The innermost module around each use of those weights; None is loss_fn itself.
     users: set[nn.Module | None] = field(default_factory=set)
@@ -53,6 +54,7 @@ class SlicedLoss(Strategy):
 
     name = "sliced_loss"
     role = "boolean"
+    claims = frozenset({Resource.LOGITS})
     lowers = frozenset({"logits"})
     layer = Layer.OPERATORS
     helps_evaluation = True
@@ -67,7 +69,7 @@ class SlicedLoss(Strategy):
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
         if "float64" in analysis.hardware.lacks:
             raise Declined(f"It sums in float64, which the {analysis.hardware.name} lacks.")
-        pattern = analysis.fact(_find)
+        pattern = analysis.fact(find_heads)
         if not pattern.weights:
             raise Declined("The loss takes no log-softmax over a wide linear head.")
         if pattern.obstacle:
@@ -77,12 +79,12 @@ class SlicedLoss(Strategy):
         return [[cls(size) for size in dict.fromkeys((tile, usual, usual // 8))]]
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        pattern = analysis.fact(_find)
+        pattern = analysis.fact(find_heads)
         hooks.placement.weights_kept |= pattern.weights  # heads are told by their weight
         _install(hooks, pattern, self.tile or _default_tile(pattern), analysis.profile.looked_up)
 
     def describe(self, analysis: Analysis) -> str:
-        pattern = analysis.fact(_find)
+        pattern = analysis.fact(find_heads)
         held = min(self.tile or _default_tile(pattern), pattern.logits)
         return f"Holds {format_size(4 * held)} of {format_size(4 * pattern.logits)} of logits at a time."
 
@@ -90,7 +92,7 @@ class SlicedLoss(Strategy):
         return "reordered_sums"
 
 
-def _default_tile(pattern: _Pattern) -> int:
+def _default_tile(pattern: Pattern) -> int:
     # A frozen head's tiles hold whole rows, and want enough of them.
     largest = _LARGEST_TILE * (1 if any(weight.requires_grad for weight in pattern.weights) else 4)
     return min(largest, max(_SMALLEST_TILE, pattern.logits // 6))
@@ -116,38 +118,40 @@ def _linear(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Tensor, Tenso
 
 
 class _Heads(CallMode):
-    def __init__(self, weights: set[Tensor], slices: Slices, note: Callable[[HeadCall], None]) -> None:
+    def __init__(
+        self, weights: set[Tensor], slices: Slices, tables: HostTables, note: Callable[[HeadCall], None]
+    ) -> None:
         super().__init__()
-        self._weights, self._slices, self._note = weights, slices, note
+        self._weights, self._slices, self._tables, self._note = weights, slices, tables, note
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.embedding and self._is_plain_lookup(args, kwargs):
-            return Lookup.apply(args[1], args[0], kwargs.get("padding_idx"), self._slices.sink)
+        tables = self._tables
+        is_tied = is_plain_lookup(func, args, kwargs) and args[1] in self._weights and args[1].requires_grad
+        if is_tied and not tables.holds(args[1]):
+            return self._slices.lookup(args[1], args[0], kwargs.get("padding_idx"))
         found = _linear(func, args, kwargs)
         if found is None or found[1] not in self._weights:
-            return func(*args, **kwargs)
+            return tables.call(func, args, kwargs)
         (hidden, weight, bias), args, kwargs = with_values((found, args, kwargs))
         kind, scope = hidden.device.type, autocast_now(hidden.device.type)
         casts = torch.is_autocast_enabled(kind) and weight.dtype != torch.float64
         dtype = torch.get_autocast_dtype(kind) if casts else weight.dtype
-        head = Head(weight, bias, replace(self._slices, dtype=dtype))
+        on_host = tables.holds(weight)
+        head = Head(weight, bias, replace(self._slices, dtype=dtype, tables=tables if on_host else None))
         call = HeadCall(head, [(x, _torch.version(x)) for x in (hidden, weight, bias) if x is not None])
         self._note(call)
 
+        def fetched(tensor: Tensor) -> Tensor:
+            return tables.whole(tensor) if on_host and _torch.base_of(tensor) is weight else tensor
+
         def compute() -> Tensor:
             with scope(), _torch.no_function_modes():
-                return func(*args, **kwargs)
+                return func(*map_tensors(fetched, args), **map_tensors(fetched, kwargs))
 
         return LazyLogits.make(call, Logits(head, hidden, hidden.dim() - 1, dtype), compute)
-
-    def _is_plain_lookup(self, args: Any, kwargs: dict[str, Any]) -> bool:
-        special = (
-            kwargs.get("max_norm") is not None or kwargs.get("scale_grad_by_freq") or kwargs.get("sparse")
-        )
-        return len(args) == 2 and args[1] in self._weights and args[1].requires_grad and not special
 
 
 def _gradient_sink(hooks: Hooks, tied: set[Tensor], weight: Tensor) -> Tensor | None:
@@ -160,19 +164,18 @@ def _gradient_sink(hooks: Hooks, tied: set[Tensor], weight: Tensor) -> Tensor | 
 
 
 def _install(
-    hooks: Hooks, pattern: _Pattern, tile: int, tied: set[Tensor], heads: list[HeadCall] | None = None
+    hooks: Hooks, pattern: Pattern, tile: int, tied: set[Tensor], heads: list[HeadCall] | None = None
 ) -> None:
     sink = weakly(_gradient_sink, hooks, tied)
     fuse = hooks.eager.compiled if Resource.OPERATORS in hooks.claims else None
     may_wait = Resource.LAUNCHES not in hooks.claims
     slices = Slices(tile, torch.float32, hooks.backend.hardware, sink, fuse=fuse, may_wait=may_wait)
-    old = OldWeights(hooks.backend)
+    old, tables = OldWeights(hooks.backend), HostTables(hooks, pattern.weights)
     hooks.before_own_update.append(old.before_update)
 
     def mode() -> _Heads:
-        return _Heads(
-            hooks.reducer.in_use(pattern.weights), slices, old.note if heads is None else heads.append
-        )
+        note = old.note if heads is None else heads.append
+        return _Heads(hooks.reducer.in_use(pattern.weights), slices, tables, note)
 
     def run(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         with mode():
@@ -193,7 +196,7 @@ class _Search(TorchFunctionMode):
         super().__init__()
         self.stack: list[nn.Module | None] = [None]
         self.users: dict[Tensor, set[nn.Module | None]] = {}
-        self.pattern = _Pattern()
+        self.pattern = Pattern()
         self._made_by: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the weight behind each tensor of logits
 
     def inside(self, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -229,7 +232,7 @@ def _is_still_logits(result: Any, classes: int, operands: list[Tensor]) -> bool:
     return alone and isinstance(result, Tensor) and classes in result.shape
 
 
-def _find(analysis: Analysis) -> _Pattern:
+def find_heads(analysis: Analysis) -> Pattern:
     workload, search = analysis.workload, _Search()
     pattern = search.pattern
     if not analysis.profile.operators & {"_log_softmax", "logsumexp"}:

@@ -1,0 +1,155 @@
+"""Tables that stay on the host, and updates that the host makes, on a stand-in that has two memories."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import leanstep
+from tests import models
+from tests.plain import adamw, lean, plain, row
+from tests.two_memories import TwoMemories
+
+SLICES = {"lean_update": {"slice_bytes": 16_384}}
+STREAMED = SLICES | {"weight_streaming": {}, "sliced_loss": {}}
+PIECES = {"gradient_accumulation": {"micro_batch_size": 2}}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    return TwoMemories().install(monkeypatch)
+
+
+def language(*, tied=True, frozen=False, loss_fn=models.next_token, rows=4):
+    def case():
+        model, make_batch, _ = models.language(1031, 32, depth=2, rows=rows, length=12, tied=tied)()
+        model.embed.padding_idx = int(make_batch(0)["tokens"][0, 0])
+        for frozen_part in (model.embed, model.head, model.layers[0].mlp) if frozen else ():
+            frozen_part.requires_grad_(False)
+        return model, make_batch, loss_fn
+
+    return case
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["trained", "frozen"])
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_no_table_is_ever_whole_on_the_device(card, tied, frozen):
+    case = language(tied=tied, frozen=frozen)
+    run = lean(case, optimizer=adamw, plan=STREAMED)
+    assert plain(case, optimizer=adamw).error(run) < 1e-4
+    embed, head = run.model.embed.weight, run.model.head.weight
+    assert card.on_host(embed) and card.on_host(head) and card.largest < head.nbytes / 2
+    if frozen:  # they travel one way, and of an embedding only rows that the host has gathered
+        assert card.trips(head) == card.trips(run.model.layers[0].mlp[0].weight) == (2, 0)
+        assert tied or card.trips(embed) == (0, 0)
+
+
+def picked_and_best(model, batch):
+    logits = model(batch["tokens"])
+    picked = logits.gather(2, batch["tokens"].roll(1, 1)[..., None])[..., 0]
+    return (logits.logsumexp(-1) - picked).mean(), logits.argmax(-1)
+
+
+def head_by_hand(model, batch):
+    hidden = model.layers[1](model.layers[0](model.embed(batch["tokens"])))
+    loss = F.cross_entropy((hidden @ model.embed.weight.T).flatten(0, 1), batch["labels"].flatten())
+    return loss + model.embed.weight[:9].to(model.embed.weight.device).square().mean()
+
+
+def adversarial(model, batch):
+    (slope,) = torch.autograd.grad(head_by_hand(model, batch), model.layers[1].second.weight)
+    return head_by_hand(model, batch) * (1 + slope.norm())
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "more", "clip"),
+    [
+        (models.next_token, PIECES | {"update_in_backward": {}}, None),
+        (models.next_token, PIECES | {"gradient_offload": {}}, 0.3),
+        (models.next_token, {"tiling": {"tile": 2**16}, "activation_offload": {}}, None),
+        (picked_and_best, {}, None),
+        (head_by_hand, {}, None),
+        (adversarial, {}, None),
+    ],
+    ids=["early", "clipped", "tiled", "picked", "by hand", "inner gradient"],
+)
+def test_a_table_on_the_host_gets_the_whole_of_its_gradient(card, loss_fn, more, clip):
+    case = language(loss_fn=loss_fn)
+    run = lean(case, steps=2, plan=STREAMED | more, max_grad_norm=clip, verify=False)
+    assert card.on_host(run.model.embed.weight)
+    assert plain(case, steps=2, clip=clip).error(run) < 1e-4
+
+
+def test_a_head_stays_on_the_device_where_its_logits_are_needed_whole(card):
+    run = lean(language(), steps=1, plan={"weight_streaming": {}}, verify=False)
+    assert not card.on_host(run.model.head.weight)
+    assert plain(language(), steps=1).error(run) < 1e-4
+
+
+BY_HOST = {"update_on_host": True}
+WIDE = models.language(vocabulary=301, width=64, depth=2, rows=4, length=8)
+
+
+@pytest.mark.parametrize(
+    ("plan", "clip"),
+    [
+        ({"optimizer_offload": BY_HOST, "update_in_backward": {}}, None),
+        ({"optimizer_offload": BY_HOST, "gradient_offload": {}}, 0.3),
+        ({"weight_streaming": BY_HOST, "update_in_backward": {}} | PIECES, None),
+        ({"weight_streaming": BY_HOST, "sliced_loss": {}} | PIECES, 0.3),
+    ],
+    ids=["resident", "resident, clipped", "streamed", "streamed, clipped"],
+)
+def test_the_host_makes_the_same_update_and_the_state_never_moves(card, plan, clip):
+    truth = plain(WIDE, optimizer=adamw, clip=clip)
+    run = lean(WIDE, optimizer=adamw, plan=SLICES | plan, max_grad_norm=clip, verify=False)
+    assert truth.error(run) < 1e-4
+    states = (each.optimizer.state_dict()["state"] for each in (run, truth))
+    torch.testing.assert_close(*states, rtol=1e-3, atol=1e-7)
+    state = run.optimizer.state[run.model.layers[0].mlp[0].weight]
+    assert card.on_host(state["exp_avg"]) and card.trips(state["exp_avg"]) == (0, 0)
+
+
+def test_a_run_resumes_with_its_update_in_the_other_place(tmp_path):
+    plans = [SLICES | {"weight_streaming": BY_HOST}, {"lean_update": {"fused": True}}]
+    run = lean(WIDE, steps=1, optimizer=adamw, plan=plans[0], verify=False)
+    assert row(run.trainer.report(), "weight_streaming").numerics == "reordered_sums"
+    for step in (1, 2):
+        run.trainer.save_state(tmp_path)
+        run = lean(WIDE, steps=0, optimizer=adamw, plan=plans[step % 2], verify=False)
+        run.trainer.load_state(tmp_path)
+        run.trainer.step(WIDE()[1](step))
+    assert plain(WIDE, optimizer=adamw).error(run) < 1e-4
+
+
+def test_a_host_kernel_that_makes_another_update_is_refused(monkeypatch):
+    monkeypatch.setattr(torch, "_fused_sgd_", lambda *args, **kwargs: None)  # as it is for 16-bit weights
+    with pytest.raises(leanstep.UsageError, match="fused SGD made another update of float32"):
+        lean(WIDE, steps=1, plan={"optimizer_offload": BY_HOST})
+
+
+def test_a_loop_of_your_own_clips_accumulates_and_reads_old_logits(card):
+    def train(attach):
+        torch.manual_seed(0)
+        model, make_batch, _ = language()()
+        optimizer, seen = adamw(model), []
+        with (
+            leanstep.attach(model, optimizer, plan=STREAMED | {"weight_streaming": BY_HOST})
+            if attach
+            else nullcontext()
+        ):
+            for step in range(4):
+                batch = make_batch(step)
+                logits = model(batch["tokens"])
+                F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten()).backward()
+                if step % 2:
+                    nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    seen.append(logits.detach().std())
+            assert card.on_host(model.head.weight) == attach
+        return model.state_dict(), seen
+
+    torch.testing.assert_close(train(True), train(False), rtol=1e-3, atol=1e-5)
