@@ -64,6 +64,9 @@ class TwoMemories(Backend):
         self.host.add(tensor.untyped_storage())
         return tensor
 
+    def host_scratch(self, shape, dtype):
+        return self.to_host(torch.empty(shape, dtype=dtype))
+
     def record_event(self):
         event = self._current, object()
         if self._current is not None:

@@ -272,6 +272,10 @@ class Search:
             for family in self._candidates[name][1:]:
                 if name not in best or not is_open():
                     break
+                own = next(found for found in self._candidates[name] if best.strategies[name] in found)
+                if len(own) == len(family):  # it may be the same levels, done another way
+                    alike = best.using(name, family[own.index(best.strategies[name])])
+                    best = self.better(best, self._relax(alike)) if self.fits(alike) else best
                 if self.fits(trial := best.using(name, family[-1])):
                     best = self.better(best, self._mildest(trial, name, family))
                 elif self.cost(trial) < _WORTH_TRYING * self.cost(best):  # the others may make room for it

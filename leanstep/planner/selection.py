@@ -19,7 +19,7 @@ from leanstep.planner.search import NEVER, Choice, Score, Search
 from leanstep.planner.sharding import search_across_ranks
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.build import conflict
-from leanstep.strategies.registry import STRATEGIES, claims, only, strategies_of
+from leanstep.strategies.registry import STRATEGIES, claims, only, strategies_of, without
 from leanstep.tracing.footprint import safety_margin
 from leanstep.tracing.timing import last_step, remapping_seconds, step_seconds
 from leanstep.units import MIB
@@ -76,6 +76,10 @@ def _without_ruled_out(plan: Plan) -> Plan:
     return plan
 
 
+def _operators(trace: Trace) -> int:
+    return sum(type(event) is Operator for event in trace.events[last_step(trace.events) :])
+
+
 class Selection:
     """One decision's search. Only `Planner.judge` says that a plan fits."""
 
@@ -87,9 +91,7 @@ class Selection:
         self._plain = planner.baseline or Trace()
         self._predictor, self._analysis = planner.predictor, planner.predictor.analysis
         self._estimates = planner.estimator.is_usable
-        self._size = sum(
-            type(event) is Operator for event in self._plain.events[last_step(self._plain.events) :]
-        )
+        self._size = _operators(self._plain)
         on_host = self._size * planner.hardware.seconds_per_operator
         self._waits_for_host = on_host > step_seconds(self._plain, planner.hardware) / 2
         self._gaps = gaps(planner.hardware, limits)
@@ -174,6 +176,7 @@ class Selection:
             self._errors[frozenset(plan.strategies)] = traced.peak - estimator.estimate(plan).peak
             return False
         is_quick = self._predictor.operators < self._deadline and self._size < _LARGE_STEP
+        is_quick &= not (found.fits and _operators(found.trace) > _LARGE_STEP)  # as tiles can make it
         if self._estimates and abs(error) > _POOR_ESTIMATE * max(room, traced.peak) and is_quick:
             self._estimates = False
             return False
@@ -293,8 +296,9 @@ class Selection:
                 declined[name] = offer
             elif name not in base:
                 choices[name] = self._choice(name, offer)
-            elif STRATEGIES[name].places_state and base.strategies[name] in offer[0]:
-                choices[name] = self._choice(name, [offer[0][offer[0].index(base.strategies[name]) :]])
+            elif STRATEGIES[name].places_state:
+                for family in (family for family in offer if base.strategies[name] in family):
+                    choices[name] = self._choice(name, [family[family.index(base.strategies[name]) :]])
         return choices
 
     def _choice(self, name: str, families: list[list[Settings]]) -> Choice:
@@ -308,6 +312,12 @@ class Selection:
 
         lowers = kind.from_settings(families[0][0]).numerics(analysis) == "lower_precision"
         return Choice(kind.role, families, saving, lowers)
+
+    def _waits_for_weights(self, plan: Plan, score: Callable[[Plan], Score]) -> bool:
+        """Whether tiles, which share one fetch of a block, may beat a fetch for each micro-batch."""
+        if not (self._estimates and claims(plan, Resource.WEIGHTS)):
+            return False
+        return score(without(plan, Resource.BATCH)).cost * _WORTH_A_FORWARD_PASS < score(plan).cost
 
     def _with_others(
         self,
@@ -327,6 +337,8 @@ class Selection:
                     and self._penalty(strategy.numerics(self._analysis)) > _WORTH_A_FORWARD_PASS
                 ):
                     probe = probe.using(strategy.name, None)
+            if Resource.OPERATOR_ORDER in STRATEGIES[name].claims and self._waits_for_weights(best, score):
+                probe, self._has_found = without(probe, Resource.BATCH), False
             if probe == best:
                 return best
         families = [[s.settings() for s in family] for family in others(self._analysis)]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor, nn
 
 from leanstep.analysis.analysis import Analysis
@@ -11,6 +12,7 @@ from leanstep.runtime.blocks import Block
 from leanstep.strategies.host_tables import HOST_RATE
 from leanstep.strategies.sliced_loss.strategy import find_heads
 from leanstep.tracing.estimate import Estimate
+from leanstep.tracing.lifetimes import Lifetimes
 
 _SMALLEST_SHARE = 0.01  # of all weights. A smaller table is not worth a wait for its indices
 
@@ -74,7 +76,7 @@ def estimate_table(table: Table, estimate: Estimate, analysis: Analysis) -> None
     estimate.hold(-size)
     estimate.host_bytes += size
     if weight in recorded.gradients:
-        estimate.sizes[recorded.gradients[weight]] = 0
+        estimate.sizes[_gradients(recorded, weight)] = 0
     link = analysis.hardware.link_bandwidth
     lookups = [block for block in table.readers if isinstance(block.module, nn.Embedding)]
     for span in (span for block in lookups for span in recorded.spans(block)):
@@ -87,6 +89,15 @@ def estimate_table(table: Table, estimate: Estimate, analysis: Analysis) -> None
             estimate.spend(span.backward_end, work=rows / link + rows / HOST_RATE)
     if table.is_head:
         _estimate_head(table, estimate, analysis)
+
+
+def _gradients(recorded: Lifetimes, weight: Tensor) -> list[int]:
+    """The table's gradient, and the parts that it is summed from."""
+    if weight not in recorded.dropped:
+        made = np.flatnonzero((recorded.born > recorded.backward) & (recorded.freed <= recorded.update))
+        parts = [index for index in made if recorded.allocations[index].shape == weight.shape]
+        recorded.dropped[weight] = [recorded.gradients[weight], *parts]
+    return recorded.dropped[weight]
 
 
 def _estimate_head(table: Table, estimate: Estimate, analysis: Analysis) -> None:

@@ -1,6 +1,7 @@
 """Tables that stay on the host, and updates that the host makes, on a stand-in that has two memories."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import leanstep
+from leanstep.backends.backend import Backend
+from leanstep.backends.cards import find_card
+from leanstep.core.options import Options
+from leanstep.planner.budget import Limits
+from leanstep.planner.planner import Planner
+from leanstep.runtime.workload import Workload
+from leanstep.tracing.simulation import without_data
+from leanstep.units import MIB
 from tests import models
 from tests.plain import adamw, lean, plain, row
 from tests.two_memories import TwoMemories
@@ -153,3 +162,42 @@ def test_a_loop_of_your_own_clips_accumulates_and_reads_old_logits(card):
         return model.state_dict(), seen
 
     torch.testing.assert_close(train(True), train(False), rtol=1e-3, atol=1e-5)
+
+
+def test_tiles_share_one_fetch_of_a_block_where_micro_batches_each_need_their_own(card):
+    case, trips = language(frozen=True, rows=8), []
+    for split in (PIECES, {"tiling": {"tile": 2**15, "tiles": 4}}):
+        run = lean(case, steps=1, plan=STREAMED | split, verify=False)
+        assert plain(case, steps=1).error(run) < 1e-4
+        trips.append(card.trips(run.model.layers[0].mlp[0].weight))
+    assert trips == [(8, 0), (2, 0)]
+    assert "Tiles" in row(run.trainer.report(), "tiling").reason
+
+
+def test_a_tied_table_is_verified_against_a_plain_step_that_goes_block_by_block(card, monkeypatch):
+    monkeypatch.setattr(card, "is_accelerator", True)
+    monkeypatch.setattr("leanstep.planner.verify._QUICK_SECONDS", 0)  # as if the plain step did not fit
+    verification = lean(language(), steps=1, plan=STREAMED).trainer._controller.record.verification
+    assert verification.status == "verified" and "on the host" not in verification.detail
+
+
+def chosen(link, mib, rows, length):
+    """For a model of 1.2 GiB, whose two tables take 400 MiB each."""
+    hardware = replace(find_card("rtx 4090"), link_bandwidth=link)
+    with without_data(hardware):
+        model, make_batch, loss_fn = models.language(51_200, 2048, 2, rows, length, tied=False)()
+    planner = Planner(Workload(model, adamw(model), loss_fn, make_batch(0)), Backend(hardware), Options("no"))
+    decision = planner.decide(Limits(mib * MIB), {})
+    assert decision.fits
+    return decision.plan.strategies
+
+
+@pytest.mark.parametrize(("link", "by_host"), [(3e9, True), (50e9, None)])
+def test_the_host_updates_only_where_the_link_is_slow(link, by_host):
+    streaming = chosen(link, 700, 1, 512)["weight_streaming"]
+    assert streaming.get("update_on_host") is by_host and {"embed", "head"} <= {*streaming["blocks"]}
+
+
+def test_a_slow_link_gets_tiles_in_place_of_micro_batches():
+    plan = chosen(1e9, 1000, 32, 256)
+    assert "tiling" in plan and "gradient_accumulation" not in plan
