@@ -23,10 +23,17 @@ no_autocast: Callable[[], Any] = _C._DisableAutocast
 HIGHER_ORDER_CALL = torch._ops.HigherOrderOperator.__call__.__code__
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    with no_function_modes(), no_dispatch_modes():
-        yield
+class unobserved:
+    """No mode sees what runs inside. It is entered for each tensor, where a generator would be slow."""
+
+    def __enter__(self) -> None:
+        self._functions, self._operators = no_function_modes(), no_dispatch_modes()
+        self._functions.__enter__()
+        self._operators.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._operators.__exit__(*error)
+        self._functions.__exit__(*error)
 
 
 def below_autocast() -> Any:

@@ -29,6 +29,9 @@ class Partitioner:
         self.saving = cache(self._saving)
         self.own_weights = cache(self._own_weights)
         self.obstacle = cache(self._obstacle)
+        self.modules = cache(Block.modules)
+        self._children = cache(_children)
+        self._can_span = cache(self._is_chain_alone)
         self.total = self._bytes({storage for _, storage in profile.saves})
 
     def _bytes(self, storages: set[int]) -> int:
@@ -54,9 +57,12 @@ class Partitioner:
 
     def _own_weights(self, block: Block) -> list[Tensor]:
         """Parameters that are read nowhere but inside the block."""
-        if any(isinstance(module, nn.RNNBase) for module in block.modules()):
+        modules = [module for _, module in block.named_modules()]
+        if any(isinstance(module, nn.RNNBase) for module in modules):
             return []  # cuDNN wants them in one buffer
-        parameters = dict.fromkeys(p for _, m in block.named_modules() for p in m.parameters(recurse=False))
+        parameters = dict.fromkeys(
+            p for m in modules for p in _torch.own_parameters(m).values() if p is not None
+        )
         dense = (p for p in parameters if p not in self.profile.sparse_gradients)
         return [parameter for parameter in dense if self.is_read_only_in(parameter, [block])]
 
@@ -73,19 +79,14 @@ class Partitioner:
 
     def _obstacle(self, block: Block) -> str:
         """Why the block cannot be run twice; empty if it can."""
-        for name, module in block.named_modules():
+        for name, module in block.named_modules() if self.unsafe else ():
             reason = self.unsafe.get(module)
             # A block's own hooks run outside the part that is repeated.
             if reason and not (module is block.module and reason.code is Code.FORWARD_HOOK):
                 return f"{name or 'the model'} {reason}"
         return ""
 
-    def _children(self, block: Block) -> list[Block]:
-        prefix = f"{block.path}." if block.path else ""
-        children = [Block(prefix + name, child) for name, child in block.module.named_children()]
-        return children if block.span is None else children[slice(*block.span)]
-
-    def _can_span(self, block: Block) -> bool:
+    def _is_chain_alone(self, block: Block) -> bool:
         """Whether this is a chain whose children run only as part of it."""
         times, children = len(self.calls_of(Block(block.path, block.module))), list(block.module.children())
         distinct = is_chain(block.module) and len(children) == len(_torch.named_children(block.module))
@@ -226,3 +227,9 @@ class Partitioner:
                 chosen = {block: None for block in (*chosen, part) if block not in replaced}
                 order.append(list(chosen))
         return order
+
+
+def _children(block: Block) -> list[Block]:
+    prefix = f"{block.path}." if block.path else ""
+    children = [Block(prefix + name, child) for name, child in block.module.named_children()]
+    return children if block.span is None else children[slice(*block.span)]

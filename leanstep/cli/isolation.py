@@ -20,6 +20,7 @@ import psutil
 
 from leanstep.cli.log import debug_log, logger
 from leanstep.core.errors import LeanstepError
+from leanstep.core.garbage import full_collections_deferred
 from leanstep.targets.user_code import explain, failed_line, frames_from, quote_line, run_job
 
 _POLL_SECONDS = 0.25
@@ -200,8 +201,10 @@ def _serve(pipe: Connection, function: str, arguments: tuple[Any, ...], quiet: b
     pid = os.getpid()
     try:
         module, _, name = function.partition(":")
+        with full_collections_deferred():
+            job = getattr(importlib.import_module(module), name)
         with debug_log() if verbose else contextlib.nullcontext():
-            answer = ("result", run_job(getattr(importlib.import_module(module), name), *arguments))
+            answer = ("result", run_job(job, *arguments))
     except SystemExit as error:
         line = failed_line(error)
         message = f"Your code exited ({error.code!r}) before anything could be planned.{line}"

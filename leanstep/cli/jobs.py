@@ -14,6 +14,7 @@ from leanstep.cli.log import logger
 from leanstep.cli.outcome import Planned
 from leanstep.core.errors import LeanstepError, TraceError, UsageError
 from leanstep.core.figures import BenchRow, Finding
+from leanstep.core.garbage import full_collections_deferred
 from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan
 from leanstep.planner.bench import measure_row, run_row
@@ -96,7 +97,7 @@ def bench_row(request: Request, planned: Planned, row: BenchRow) -> BenchRow:
 def _load(request: Request, hardware: Hardware, *, real: bool) -> Loaded:
     if request.target.kind == "script":
         return load_script(request, hardware, expect_progress, real=real)
-    with contextlib.nullcontext() if real else without_data(hardware):
+    with contextlib.nullcontext() if real else without_data(hardware), full_collections_deferred():
         loaded = _LOADERS[request.target.kind](request)
     assert loaded.workload is not None
     loaded.workload = dataclasses.replace(loaded.workload, max_grad_norm=request.max_grad_norm)

@@ -9,7 +9,7 @@ _NEVER = 2**30
 
 @contextmanager
 def full_collections_deferred() -> Iterator[None]:
-    """Inside, only young objects are collected unasked. Traces make many that last, and little garbage."""
+    """Inside, only young objects are collected unasked. Traces and imports make many that last."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, _NEVER)
     try:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from leanstep.core import trees
 from leanstep.core.figures import Finding
+from leanstep.core.resources import Resource
 from leanstep.core.trace import Allocation, Release, Trace
 from leanstep.planner.decision import Decision
 from leanstep.planner.planner import Planner
@@ -14,6 +15,7 @@ from leanstep.planner.predictor import Outcome
 from leanstep.planner.search import NEVER
 from leanstep.planner.selection import all_on, gaps
 from leanstep.runtime.splitting import Split
+from leanstep.strategies.registry import claims, without
 from leanstep.tracing.context import resized
 from leanstep.tracing.footprint import safety_margin
 from leanstep.units import format_seconds, format_size
@@ -39,6 +41,8 @@ def longest_context(planner: Planner, decision: Decision) -> Finding | None:
         return None
     rows, length, with_length = found
     plan, outcomes = all_on(planner, planner.base, decision.declined, limits), dict[int, Outcome]()
+    if claims(plan, Resource.BATCH):  # earlier passes hold every gradient, so this would only add a pass
+        plan = without(plan, Resource.UPDATE_ORDER)
     room = limits.room - gaps(planner.hardware, limits)  # one step is traced, and a plan is judged by two
 
     def attempt(size: int) -> _Attempt:

@@ -2,6 +2,7 @@
 
 import threading
 from array import array
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from torch import Tensor
 from leanstep import _torch
 
 ABSENT: Any = object()
+_MOST_BYTES = 1 << 18
 
 
 class Holder(Protocol):
@@ -188,3 +190,31 @@ class WeightSettings:
             del table[number]
         else:
             table[number] = value
+
+
+def holder_of(value: Any) -> Holder | None:
+    """For Python's own types that keep a value out of sight."""
+    kind = type(value)
+    if issubclass(kind, threading.local):
+        return ThreadLocals(value)
+    if kind is ContextVar:
+        return Context(value)
+    if kind in (bytearray, array) and len(value) * getattr(value, "itemsize", 1) <= _MOST_BYTES:
+        return Bytes(value)
+    return None
+
+
+def put_item(container: Any, key: Any, value: Any) -> None:
+    """Set an item, or remove an ABSENT one, past whatever a subclass of dict does about it."""
+    base: Any = next((b for b in (OrderedDict, dict) if isinstance(container, b)), type(container))
+    if value is ABSENT:
+        base.__delitem__(container, key)
+    elif not isinstance(container, set):
+        base.__setitem__(container, key, value)
+
+
+def get_item(home: Any, key: Any) -> Any:
+    """Of a container or a holder; None if it is missing."""
+    if isinstance(home, list | deque):
+        return home[key] if key < len(home) else None
+    return None if isinstance(home, set) else dict.get(home if isinstance(home, dict) else home.copy(), key)

@@ -9,9 +9,9 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from leanstep.runtime.holders import ABSENT
+from leanstep.runtime.holders import ABSENT, put_item
 from leanstep.runtime.iterators import Replay
-from leanstep.runtime.reach import ATOMS, Reach, child_name, last_name, put_item
+from leanstep.runtime.reach import ATOMS, Reach, child_name, last_name
 from leanstep.units import MIB
 
 # What is copied on each step, and what is copied before a trial. Anything larger is taken for data,

@@ -1,18 +1,16 @@
 """Find the state that a step can get at: through modules, closures, globals, classes and what they hold."""
 
-import array
-import contextvars
 import functools
 import io
 import random
 import sys
 import threading
 import types
-from argparse import Namespace
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from itertools import filterfalse
+from typing import Any
 
 import numpy
 import torch
@@ -24,39 +22,38 @@ from leanstep.core.frames import OWN_PACKAGE, package_of
 from leanstep.runtime.bytecode import is_users, mentions
 from leanstep.runtime.generators import GENERATOR_TYPES
 from leanstep.runtime.holders import (
-    ABSENT,
-    Bytes,
     Cells,
     ClassAttributes,
-    Context,
     Fields,
     Globals,
     Holder,
     Position,
-    ThreadLocals,
     WeightSettings,
+    get_item,
+    holder_of,
+    put_item,
 )
-from leanstep.runtime.iterators import SOURCES, Place, Replay
+from leanstep.runtime.iterators import Place, Replay
+from leanstep.runtime.kinds import (
+    holds_state,
+    is_input,
+    is_librarys,
+    is_opaque_iterator,
+    makes_its_values,
+    slots_of,
+    users_bases,
+)
 from leanstep.runtime.quantized import quantized_weights
 
-T = TypeVar("T")
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
-_PLAIN_OBJECTS = (types.SimpleNamespace, Namespace, UserDict, UserList)
 MEMO: Any = type(functools.cache(id))
 _BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-# Their objects have lives of their own: loggers, loaders and progress bars.
-_LEFT_ALONE = sys.stdlib_module_names - {"__main__"} | {"torch", "numpy", OWN_PACKAGE, "tqdm", "rich"}
-_ENTERED_IN_TORCH = ("torch.optim", "torch.quasirandom", "torch.distributions", "torch.amp")
 _READS = frozenset({"read", "readline", "readlines", "readinto", "next", "load", "fromfile"})
 _ALWAYS_CALLED = {"forward", "backward", "setup_context", "__call__", "__getattr__", "__getitem__"}
 _ALWAYS_CALLED |= {"__setitem__", "__iter__", "__next__", "__enter__", "__exit__", "__iadd__"}
 _DEEPEST, _DEEPEST_IN_A_LIBRARY = 8, 3
 _MOST_ENTERED = 1024  # items of one container. Larger ones are data, such as a vocabulary or a data set
-_MOST_COPIED, _MOST_BYTES = 4096, 1 << 18
-
-
-def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
-    return functools.lru_cache(maxsize=1024)(function)
+_MOST_COPIED = 4096
 
 
 class Reach:
@@ -148,7 +145,7 @@ class Reach:
                 self._add(f"{name}.", vars(tensor), _DEEPEST - 1)
         for name, value, depth in self._waiting:
             if isinstance(value, io.IOBase):
-                if not _READS.isdisjoint(self.names) and _is_input(value):
+                if not _READS.isdisjoint(self.names) and is_input(value):
                     self._holder(f"{name}.", Position(value), depth)
             elif self.has_users_code:
                 groups = getattr(value, "param_groups", ())
@@ -194,9 +191,9 @@ class Reach:
     ) -> None:
         for key, value in entries.items():
             if type(value) not in ATOMS:
-                if type(value) is tuple or _is_opaque_iterator(type(value)):
+                if type(value) is tuple or is_opaque_iterator(type(value)):
                     self._places(
-                        value, Place(functools.partial(_get, home, key), functools.partial(put, key))
+                        value, Place(functools.partial(get_item, home, key), functools.partial(put, key))
                     )
                 if id(value) not in self._seen:
                     self._add(child_name(name, key), value, depth + 1)
@@ -206,7 +203,7 @@ class Reach:
             self.iterators.append(place)
             return
         for index, item in enumerate(value[:_MOST_ENTERED]):
-            if _is_opaque_iterator(type(item)):
+            if is_opaque_iterator(type(item)):
                 self.iterators.append(place.item(index))
 
     def _holder(self, name: str, holder: Holder, depth: int) -> None:
@@ -236,7 +233,7 @@ class Reach:
             self._container(f"{name}.", value.cursor, _DEEPEST)
         elif issubclass(kind, torch.optim.Optimizer | io.IOBase):
             self._waiting.append((name, value, depth))
-        elif holder := _holder_of(value):
+        elif holder := holder_of(value):
             self._holder(f"{name}.", holder, depth)
             self._class(kind, depth)
         elif not self._code(name, value, depth):
@@ -252,7 +249,7 @@ class Reach:
             if weight is not None and id(weight) not in self._seen:
                 self._seen[id(weight)] = weight
                 self.weights[weight] = prefix + key
-        for weight, quantized in quantized_weights([module]).items():
+        for weight, quantized in quantized_weights([module]).items() if weights else ():
             # Its scales are as constant as it is, though its first call may hand them to the module.
             self._seen |= {id(tensor): tensor for tensor in quantized.tensors() if not weight.requires_grad}
             self._container(f"{self.weights.get(weight, name)}.", vars(weight), _DEEPEST)
@@ -267,8 +264,9 @@ class Reach:
         for key in _torch.HOOK_TABLES:
             if isinstance(hooks := attributes.get(key), dict):
                 self._container(prefix + "hooks", hooks, depth)
-        own = {key: value for key, value in attributes.items() if key not in _torch.MODULE_TABLES}
-        self._entries(prefix, own, depth - 1, attributes.__setitem__, attributes)
+        others = filterfalse(_torch.MODULE_TABLES.__contains__, attributes)
+        if own := {key: attributes[key] for key in others if type(attributes[key]) not in ATOMS}:
+            self._entries(prefix, own, depth - 1, attributes.__setitem__, attributes)
 
     def _container(self, name: str, value: Any, depth: int, most: int = _MOST_ENTERED) -> None:
         is_dict = isinstance(value, dict)
@@ -276,7 +274,7 @@ class Reach:
         self.labels[id(value)] = name
         if not size:
             self.empty.append(value)
-        elif is_dict and size <= max(most, _MOST_COPIED) and _makes_its_values(value):
+        elif is_dict and size <= max(most, _MOST_COPIED) and makes_its_values(value):
             return
         elif size > max(most, _MOST_COPIED):
             self.large.append(value)
@@ -290,7 +288,7 @@ class Reach:
         kind: Any = type(value)
         if issubclass(kind, torch.utils.data.Sampler):
             self._add(name, vars(value).get("generator"), depth)
-        if not _holds_state(kind) or (depth > _DEEPEST_IN_A_LIBRARY and _is_librarys(kind)):
+        if not holds_state(kind) or (depth > _DEEPEST_IN_A_LIBRARY and is_librarys(kind)):
             return
         attributes: Any = None
         with suppress(AttributeError):
@@ -300,12 +298,12 @@ class Reach:
                 return  # another thread changes it, and must not be undone
             self._seen[id(attributes)] = attributes
             self._container(f"{name}.", attributes, depth)
-        if slots := _slots(kind):
+        if slots := slots_of(kind):
             self._holder(f"{name}.", Fields(value, slots), depth)
         self._class(kind, depth)
 
     def _class(self, kind: type, depth: int) -> None:
-        for base in _users_bases(kind):
+        for base in users_bases(kind):
             if (key := -id(base)) not in self._seen:
                 self._seen[key] = base
                 self.has_functions |= issubclass(base, torch.autograd.Function)
@@ -386,13 +384,6 @@ def objects_in(batch: Any) -> list[Any]:
     return [leaf for leaf in leaves if type(leaf) not in ATOMS and not isinstance(leaf, Tensor)]
 
 
-def _makes_its_values(table: dict[Any, Any]) -> bool:
-    """A copy of it would hold what its own `__getitem__` returns, which must not be put back into it."""
-    if not isinstance(type(table).__getitem__, types.FunctionType):
-        return False
-    return any(value is not dict.get(table, key) for key, value in dict.copy(table).items())
-
-
 def child_name(name: str, key: Any) -> str:
     shown = key if type(key) in ATOMS else type(key).__name__
     return f"{name}{shown}" if not name or name.endswith(".") else f"{name}[{shown!r}]"
@@ -403,74 +394,5 @@ def last_name(name: str) -> str:
     return name.partition("[")[0].rpartition(".")[2]
 
 
-def put_item(container: Any, key: Any, value: Any) -> None:
-    """Set an item, or remove an ABSENT one, past whatever a subclass of dict does about it."""
-    base: Any = next((b for b in (OrderedDict, dict) if isinstance(container, b)), type(container))
-    if value is ABSENT:
-        base.__delitem__(container, key)
-    elif not isinstance(container, set):
-        base.__setitem__(container, key, value)
-
-
-def _holder_of(value: Any) -> Holder | None:
-    """For Python's own types that keep a value out of sight."""
-    kind = type(value)
-    if issubclass(kind, threading.local):
-        return ThreadLocals(value)
-    if kind is contextvars.ContextVar:
-        return Context(value)
-    if kind in (bytearray, array.array) and len(value) * getattr(value, "itemsize", 1) <= _MOST_BYTES:
-        return Bytes(value)
-    return None
-
-
-def _is_input(file: io.IOBase) -> bool:
-    """A file that is written is a log, and going back in it would garble it."""
-    try:
-        return file.seekable() and (isinstance(file, io.StringIO | io.BytesIO) or not file.writable())
-    except ValueError:  # closed
-        return False
-
-
 def _set_arguments(partial: Any, args: tuple[Any, ...]) -> None:
     partial.__setstate__((partial.func, args, partial.keywords, vars(partial)))
-
-
-def _get(home: Any, key: Any) -> Any:
-    if isinstance(home, list | deque):
-        return home[key] if key < len(home) else None
-    return None if isinstance(home, set) else dict.get(home if isinstance(home, dict) else home.copy(), key)
-
-
-@_per_class
-def _is_opaque_iterator(kind: type) -> bool:
-    """A class of the user's own keeps its place in attributes, which are rewound like any others."""
-    return issubclass(kind, SOURCES) and not issubclass(kind, io.IOBase) and not is_users(kind.__module__)
-
-
-@_per_class
-def _is_librarys(kind: type) -> bool:
-    return not is_users(kind.__module__) and not issubclass(kind, _PLAIN_OBJECTS)
-
-
-@_per_class
-def _holds_state(kind: type) -> bool:
-    if issubclass(kind, threading.Thread):
-        return False
-    if not _is_librarys(kind) or str(kind.__module__).startswith(_ENTERED_IN_TORCH):
-        return True
-    is_called = any("__call__" in vars(base) for base in kind.__mro__)  # a kernel, or a tokenizer
-    return package_of(kind.__module__) not in _LEFT_ALONE and not is_called and not _is_opaque_iterator(kind)
-
-
-@_per_class
-def _users_bases(kind: type) -> tuple[type, ...]:
-    return tuple(base for base in kind.__mro__ if is_users(base.__module__))
-
-
-@_per_class
-def _slots(kind: type) -> tuple[str, ...]:
-    members = (
-        item for base in _users_bases(kind) if "__slots__" in vars(base) for item in vars(base).items()
-    )
-    return tuple(key for key, value in members if isinstance(value, types.MemberDescriptorType))

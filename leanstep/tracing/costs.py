@@ -44,9 +44,14 @@ class Cost(NamedTuple):
 _caches: dict[Target, dict[Any, Cost]] = {}
 
 
+def known_costs(target: Target) -> dict[Any, Cost]:
+    """By the key of each call."""
+    return _caches.setdefault(target, {})
+
+
 def cost_of(call: Call, result: Any, target: Target) -> Cost:
     """Equal calls share one `Operator`."""
-    cache = _caches.setdefault(target, {})
+    cache = known_costs(target)
     cost = cache.get(call.key)
     if cost is None:
         if len(cache) > _LARGEST_CACHE:

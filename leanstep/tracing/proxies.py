@@ -87,10 +87,11 @@ class Proxies:
         if is_users and tensor.is_leaf:
             self._remember(tensor)
 
-    def guard_gradient(self, tensor: Tensor) -> None:
-        """For a weight outside the model, which may itself be a fake tensor."""
-        if tensor.requires_grad and tensor.is_leaf:
-            self._remember(tensor)
+    def guard_external(self, tensor: Tensor) -> None:
+        """Like `guard`, and also for a weight outside the model that is itself a fake tensor."""
+        if id(tensor) not in self._remembered:
+            with _torch.unobserved():
+                self._remember(tensor) if tensor.requires_grad and tensor.is_leaf else self.guard(tensor)
 
     def _remember(self, tensor: Tensor) -> None:
         if id(tensor) not in self._remembered:
@@ -140,7 +141,7 @@ def _mode_of(tensor: Tensor) -> AbstractContextManager[Any]:
 
 
 def _put_back(tensor: Tensor, data: Tensor | None, grad: Tensor | None, requires_grad: bool) -> None:
-    with _torch.no_function_modes(), _torch.no_dispatch_modes(), _mode_of(tensor):
+    with _torch.unobserved(), _mode_of(tensor):
         if not tensor.is_leaf and _torch.base_of(tensor) is tensor:
             tensor.detach_()  # a buffer that was written from a tensor with a graph
         if data is not None:

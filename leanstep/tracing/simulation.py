@@ -73,9 +73,7 @@ class Simulation(AllocationTracker):
 
     def _met_external(self, tensor: Tensor) -> None:
         if self.protects:
-            with _torch.unobserved():
-                self.proxies.guard(tensor)
-                self.proxies.guard_gradient(tensor)
+            self.proxies.guard_external(tensor)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -66,7 +66,7 @@ class OperatorTimer:
     def seconds(self, op: Any, args: Any, kwargs: Any, result: Any) -> float:
         if op.is_view:
             return 0.0
-        with _torch.no_function_modes(), _torch.no_dispatch_modes():
+        with _torch.unobserved():
             call = Call(signature_of(op), args, kwargs)
             if (seconds := self._known.get(call.key)) is None:
                 work = work_seconds(operator_of(call, flat_tensors(result), self._target), self._hardware)

@@ -16,7 +16,7 @@ from leanstep.core.trace import Allocation, Category, Event, Note, Operator, Rel
 from leanstep.core.trees import flat_tensors, tensors_in
 from leanstep.tracing.attribution import NOWHERE, Attribution, Origin
 from leanstep.tracing.calls import Call, Signature, size_of
-from leanstep.tracing.costs import Cost, cost_of
+from leanstep.tracing.costs import Cost, cost_of, known_costs
 from leanstep.tracing.cuda.scratch import workspace_bytes
 from leanstep.tracing.labels import Labels
 from leanstep.tracing.target import Target
@@ -55,7 +55,7 @@ class AllocationTracker:
 
     def __init__(self, target: Target, attribution: Attribution | None) -> None:
         self.is_paused = False
-        self._target, self._attribution = target, attribution
+        self._target, self._attribution, self._costs = target, attribution, known_costs(target)
         self._labels = Labels(self._allocations_of)
         self._residents: list[Event] = []  # what was there before the first event, whenever it is found
         self._events: list[Event] = []
@@ -141,6 +141,7 @@ class AllocationTracker:
             self._uncertain_bytes = max(self._uncertain_bytes, _BESIDE_A_POOL * self._target.is_cuda)
         elif kind == "step":
             self._target = self._target.now()
+            self._costs = known_costs(self._target)
             with _torch.no_function_modes():
                 self._labels.find_optimizer_state()
         self._events.append(Note(kind, value))
@@ -199,7 +200,8 @@ class AllocationTracker:
         self._events.append(_without_kernel(name))
 
     def ran(self, call: Call, inputs: list[Allocation], result: Any) -> None:
-        name, events, cost = call.name, self._events, cost_of(call, result, self._target)
+        name, events = call.name, self._events
+        cost = self._costs.get(call.key) or cost_of(call, result, self._target)
         in_backward = backward_id() != -1
         if in_backward:
             self._labels.backward_runs()

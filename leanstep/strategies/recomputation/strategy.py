@@ -156,11 +156,12 @@ class ActivationCheckpointing(Strategy):
         if self.segment_ratio is not None and self.share is not None:
             _keep_the_rest(estimate, analysis, self.share)
             return
-        taken = {module for block in estimate.recomputed for module in block.modules()}
+        modules = analysis.partitioner.modules
+        taken = set().union(*map(modules, estimate.recomputed))
         keeps = self._keeps or "attention" * keeps_attention(analysis.profile, estimate.claims)
         slowdown = MODE_SLOWDOWN if keeps else 1.0
         for block in self._blocks(analysis):
-            if not taken or block.modules().isdisjoint(taken):
+            if modules(block).isdisjoint(taken):
                 estimate.recompute(block, keeps=keeps, host_factor=slowdown)
 
     def is_estimated(self) -> bool:

@@ -76,7 +76,9 @@ class SlicedLoss(Strategy):
             raise Declined(f"The logits are needed whole: {pattern.obstacle}.", "rejected")
         tile = _default_tile(pattern)
         usual = min(tile, _LARGEST_TILE)
-        return [[cls(size) for size in dict.fromkeys((tile, usual, usual // 8))]]
+        # A GPU's allocator would not notice a smaller one than the smallest.
+        least = usual if usual == _SMALLEST_TILE and analysis.hardware.is_gpu else usual // 8
+        return [[cls(size) for size in dict.fromkeys((tile, usual, least))]]
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         pattern = analysis.fact(find_heads)
