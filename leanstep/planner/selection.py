@@ -38,6 +38,7 @@ _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget
 _WORTH_A_CHECK = 0.98  # of the best checked plan's cost
 _POOR_ESTIMATE = 0.1  # of the budget: after such an error, every candidate is traced
 _SLIGHT = 0.04  # of the budget
+_SLIGHT_DELAY = 0.04  # of a step
 _WORTH_A_FORWARD_PASS = 1.3
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
 # runs, and where lower precision rarely pays.
@@ -97,6 +98,7 @@ class Selection:
         self._gaps = gaps(planner.hardware, limits)
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
         self._checked: dict[Plan, Decision | None] = {}
+        self._remapping: dict[Plan, float] = {}  # the seconds that each loses to the allocator
         self._scores: dict[tuple[Plan, int], Score] = {}
         self._fitting: dict[Plan, float] = {}  # the cost of each that has seemed to fit
         self._has_found = False  # a plan that seems to fit, in this round of the search
@@ -181,6 +183,11 @@ class Selection:
             self._estimates = False
             return False
         self._errors[frozenset(plan.strategies)] = error
+        if found.fits and self.planner.hardware.is_cuda:
+            self._remapping[plan] = remapping_seconds(found.trace, room)
+            if self._remapping[plan] > _SLIGHT_DELAY * traced.seconds:  # a plan with more room may be faster
+                self._gaps = max(self._gaps, spare) + room // 50
+                return False
         if found.fits:
             self._gaps = min(self._gaps, spare)
             return expected.fits and error > -room // 50
@@ -212,9 +219,7 @@ class Selection:
             return Score(host_is_short=True)
         need, seconds = outcome.peak + self._margin(outcome) + self._gaps, outcome.seconds
         if checked := self._checked.get(plan):
-            need = checked.need
-            if checked.fits and self.planner.hardware.is_cuda and len(self._checked) > 1:
-                seconds += remapping_seconds(checked.trace, room)
+            need, seconds = checked.need, seconds + self._remapping.get(plan, 0.0)
         elif outcome.trace is None:
             need += self._errors.get(frozenset(plan.strategies), max([0, *self._errors.values()]))
             need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 10)
