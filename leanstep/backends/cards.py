@@ -26,6 +26,7 @@ _FILLER = re.compile(
 )
 _LAPTOP = re.compile(r"laptop|mobile|notebook|max.?q")
 _SETTING = re.compile(r"[\s,(]+(?:on |under )?(windows|wsl|linux|headless)(?: ?\d+)?\)?\s*$", re.IGNORECASE)
+_SECONDS_PER_OPERATOR = 2.6e-5  # of the host, in steps that only waited for it
 _SYSTEMS = ("linux", "windows", "wsl")
 _SIZES = {"capacity": "capacity_bytes", "context": "context_bytes", "desktop": "desktop_bytes"}
 _RATES = (
@@ -55,6 +56,7 @@ def _from_row(row: dict[str, str]) -> Hardware:
         half_flops=float(row["half_tflops"]) * tera,
         memory_bandwidth=float(row["memory_gbps"]) * 1e9 * _ACHIEVED_BANDWIDTH,
         link_bandwidth=float(row["link_gbps"]) * 1e9,
+        seconds_per_operator=_SECONDS_PER_OPERATOR,
         context_bytes=int(row["context_mib"]) * MIB,
         capability=(int(major), int(minor)),
         checked=name in _CHECKED,

@@ -32,7 +32,9 @@ _MOST_TRACES = 24  # likewise, where each candidate is traced or run
 _LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of a plan that fits
 _CLOSE = 1.1  # a plan that is predicted to take less than this times the best's time may be the faster
 _POOL_GAPS = 120 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
-_HOST_SURPRISE = 1.2  # steps that wait for the host ran this much over their predictions, and replays did not
+_HOST_SURPRISE = (
+    1.1  # a step that waits for the host is slowed by whatever else runs there, and a replay is not
+)
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
 _WORTH_A_CHECK = 0.98  # of the best checked plan's cost

@@ -12,11 +12,13 @@ from torch import nn
 
 from leanstep import _torch
 from leanstep.core.errors import UsageError
+from leanstep.core.hardware import Hardware
 
 Forward = Callable[..., Any]
 Wrapper = Callable[[Forward], Forward]
 Patches = dict[nn.Module, Forward]
 CALL_SECONDS = 3e-4  # of Python, for each call of a recomputed block
+_OPERATORS_PER_CALL = 75  # the same on a GPU's host, with the hooks of what a usual block saves
 _SPAN = re.compile(r"(.*)\[(\d+):(\d+)\]")
 _ABSENT = object()
 
@@ -124,3 +126,8 @@ def _set_forwards(patches: Patches) -> None:
             vars(module).pop("forward", None)
         else:
             vars(module)["forward"] = forward
+
+
+def recomputation_seconds(hardware: Hardware) -> float:
+    """What the host spends on one call of a recomputed block, besides its operators."""
+    return _OPERATORS_PER_CALL * hardware.seconds_per_operator if hardware.is_gpu else CALL_SECONDS

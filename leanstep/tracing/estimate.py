@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from leanstep.core.resources import Resource
-from leanstep.runtime.blocks import CALL_SECONDS, Block
+from leanstep.runtime.blocks import CALL_SECONDS, Block, recomputation_seconds
 from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement
 from leanstep.runtime.update import BACKLOG_SLICES, UpdateSettings
@@ -90,7 +90,7 @@ class Estimate:
             self.remove(dropped, span.end, span.backward_start)
             self._freed[span.inputs] = np.maximum(self._freed[span.inputs], span.backward_end)
             host, work = self._host[span.start : span.end].sum(), self._work[forward] @ is_redone
-            self.spend(span.start, host=CALL_SECONDS + host * (host_factor - 1))
+            self.spend(span.start, host=recomputation_seconds(self.hardware) + host * (host_factor - 1))
             self.spend(span.backward_start, host=host * host_factor, work=work, overlapped=True)
 
     def _second_run(self, span: Span, keeps: str) -> tuple[Span, Array, Array, slice, Array]:

@@ -15,7 +15,7 @@ from leanstep import _torch
 from leanstep.core import tracer, trees
 from leanstep.core.faults import PlanViolation
 from leanstep.core.resources import Resource
-from leanstep.runtime.blocks import CALL_SECONDS, Block, Forward
+from leanstep.runtime.blocks import Block, Forward, recomputation_seconds
 from leanstep.runtime.bytecode import is_users
 from leanstep.runtime.hooks import Hooks
 from leanstep.runtime.reach import Reach
@@ -152,7 +152,7 @@ class _Call:
         self.open_slots, self.running = 0, True
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        tracer.note("host", CALL_SECONDS)
+        tracer.note("host", recomputation_seconds(self.hooks.backend.hardware))
         for mode in (*_torch.function_modes(), *_torch.dispatch_modes()):
             if is_users(type(mode).__module__) and mode not in self._owner.outer_modes:
                 raise self._violation(f"runs under your {type(mode).__name__}, and its second run would not")
