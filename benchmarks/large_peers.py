@@ -3,6 +3,7 @@
 import os
 import tempfile
 
+import filelock
 import own_decoder
 import torch
 
@@ -107,7 +108,10 @@ def unsloth(name, task, batch):
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
     os.chdir(tempfile.mkdtemp())  # for its compiled cache
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
-    _save(name, "model")
+    folder = os.path.join(tempfile.gettempdir(), f"random-{name}")
+    with filelock.FileLock(f"{folder}.lock"):
+        if not os.path.exists(f"{folder}/tokenizer.json"):
+            _save(name, folder)
     torch.cuda.empty_cache()
     cap(task.gib)
     torch.cuda.mem_get_info = lambda *_, **__: (
@@ -123,7 +127,7 @@ def unsloth(name, task, batch):
         "load_in_16bit": not is_small,
         "fix_tokenizer": False,
     }
-    model, _ = FastLanguageModel.from_pretrained("model", max_seq_length=task.length, **settings)
+    model, _ = FastLanguageModel.from_pretrained(folder, max_seq_length=task.length, **settings)
     model = FastLanguageModel.get_peft_model(model, 16, PROJECTIONS, 16, use_gradient_checkpointing="unsloth")
     return _loop(FastLanguageModel.for_training(model) or model, batch)
 
