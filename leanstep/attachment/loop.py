@@ -191,7 +191,8 @@ class Loop:
         if not trains and (not self._evaluation_needs_a_plan() or self._has_left(call)):
             return self._make_as_it_is(call, run)
         inputs = call.args, call.kwargs
-        if plans.moves and all(tensor.is_cpu for tensor in trees.tensors_in(inputs)):
+        # A loop may send its inputs to `model.device`, which is the host where the embedding stays there.
+        if (plans.moves or plans.is_on_host()) and all(tensor.is_cpu for tensor in trees.tensors_in(inputs)):
             inputs = plans.backend.place(inputs)
         plain = [tensor for tensor in trees.tensors_in(inputs) if not is_stand_in(tensor)]
         call, untouched = Call(call.function, *inputs), [fresh_containers(inputs), inputs]

@@ -62,7 +62,7 @@ def test_a_loop_clips_accumulates_evaluates_and_loads_with_tensors_on_the_host(p
         with seen.weights_of(model):
             for step in range(8):
                 tokens = torch.randint(4099, (8, 128), device="cuda")
-                logits = model(tokens)
+                logits = model(tokens.to(next(model.parameters()).device))
                 F.cross_entropy(logits.transpose(1, 2), tokens.roll(1, 1)).backward()
                 if step % 2:
                     seen.log.append(nn.utils.clip_grad_norm_(model.parameters(), 0.3).item())
