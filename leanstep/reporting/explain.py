@@ -24,6 +24,7 @@ from leanstep.tracing.timing import compiled_seconds, remapping_seconds, step_se
 from leanstep.units import format_seconds, format_size
 
 _EXPANDABLE, _COMPILE = claimant(Resource.ALLOCATOR), claimant(Resource.OPERATORS)
+_LONG_FORWARD_PASS = 5_000  # operators
 
 
 def explain(planner: Planner, decision: Decision, own_loop: Trace | None = None) -> tuple[Report, Trace]:
@@ -223,6 +224,9 @@ class _Rows:
             return StrategyRow(name, single.status, single.reason + self._gain(name), source=self.source)
         # An estimate cannot fail, so only a trace can tell which strategy made a plan fail.
         is_suspect = any(name in plan and found.error for plan, found in self.predictor.outcomes.items())
+        if self.decision.fits and not is_suspect and self._takes_a_long_trace(single):
+            reason = "The plan fits without it. Its figures are left out, since they would take a long trace."
+            return self._row(name, "not_needed", single, (None, None), (None, None), reason)
         outcome = (self.predictor if is_suspect else self.planner.estimator).outcome(single)
         if outcome.error:
             return StrategyRow(name, "rejected", outcome.error, source=self.source)
@@ -241,6 +245,10 @@ class _Rows:
         ):
             reason = "The step fits without it."
         return self._row(name, status, single, before, after, reason)
+
+    def _takes_a_long_trace(self, plan: Plan) -> bool:
+        estimator, operators = self.planner.estimator, len(self.predictor.analysis.profile.elapsed)
+        return operators > _LONG_FORWARD_PASS and estimator.is_usable and not estimator.is_recorded(plan)
 
     def _gain(self, name: str) -> str:
         """What compiling would give, where it was not asked for."""

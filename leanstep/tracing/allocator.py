@@ -51,12 +51,18 @@ def _requests(trace: Trace) -> Requests:
 def live_peak(trace: Trace, *, grain: int, optional: bool = True) -> int:
     """The most bytes alive at once, each allocation rounded up to `grain`."""
     live = peak = 0
-    for allocation, is_new in _requests(trace):
-        if allocation is not None and (optional or not allocation.optional):
-            grains = -(-allocation.bytes // grain)
-            live += grains if is_new else -grains
-            if live > peak:
-                peak = live
+    for event in trace.events:
+        if type(event) is Allocation:
+            if not event.on_host and (optional or not event.optional):
+                live += -(-event.bytes // grain)
+                if live > peak:
+                    peak = live
+        elif (
+            type(event) is Release
+            and not (gone := event.allocation).on_host
+            and (optional or not gone.optional)
+        ):
+            live -= -(-gone.bytes // grain)
     return peak * grain
 
 

@@ -146,6 +146,7 @@ class _Clocks:
     def __init__(self, hardware: Hardware, pageable: float) -> None:
         self._hardware, self._pageable = hardware, pageable
         self._free: dict[Any, float] = defaultdict(float)
+        self._work: dict[int, float] = {}  # by each operator's id. Equal calls share one
         self._signals: dict[Any, float] = {}
         self._stream: str | None = None
         self._repeat = (1, 0.0)
@@ -158,7 +159,8 @@ class _Clocks:
 
     def seconds_of(self, operator: Operator) -> tuple[float, float]:
         """On the host, and on the device."""
-        work = work_seconds(operator, self._hardware)
+        if (work := self._work.get(id(operator))) is None:
+            work = self._work[id(operator)] = work_seconds(operator, self._hardware)
         host = self._hardware.seconds_per_operator * self._host_factor
         if self._fused:
             work, host = work * (1 if operator.flops else _FUSED_TRAFFIC), host * _FUSED_HOST
