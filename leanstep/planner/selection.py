@@ -20,6 +20,7 @@ from leanstep.planner.sharding import search_across_ranks
 from leanstep.strategies.base import Declined, Strategy
 from leanstep.strategies.build import conflict
 from leanstep.strategies.registry import STRATEGIES, claims, only, strategies_of, without
+from leanstep.tracing.allocator import reserved_bytes
 from leanstep.tracing.footprint import safety_margin
 from leanstep.tracing.timing import last_step, remapping_seconds, step_seconds
 from leanstep.units import MIB
@@ -185,11 +186,8 @@ class Selection:
             self._estimates = False
             return False
         self._errors[frozenset(plan.strategies)] = error
-        if found.fits and self.planner.hardware.is_cuda:
-            self._remapping[plan] = remapping_seconds(found.trace, room)
-            if self._remapping[plan] > _SLIGHT_DELAY * traced.seconds:  # a plan with more room may be faster
-                self._gaps = max(self._gaps, spare) + room // 50
-                return False
+        if found.fits and self.planner.hardware.is_cuda and self._learn_gaps(plan, traced, spare, error):
+            return False
         if found.fits:
             self._gaps = min(self._gaps, spare)
             return expected.fits and error > -room // 50
@@ -197,6 +195,20 @@ class Selection:
             self._gaps = max(self._gaps, spare) + room * len(self._checked) // 60
         # The smallest plan there is: only a large error could have hidden a smaller one.
         return not expected.fits and spare < -room // 50 and error < room // 50
+
+    def _learn_gaps(self, plan: Plan, traced: Outcome, spare: int, error: int) -> bool:
+        """What the allocator needs to keep all its pages. Returns whether another plan may be faster then."""
+        assert traced.trace is not None
+        room, assumed = self.limits.room, self._gaps
+        needed = reserved_bytes(traced.trace, expandable=True) - traced.peak - self._margin(traced)
+        self._remapping[plan] = remapping_seconds(traced.trace, room) if needed > spare else 0.0
+        if self._remapping[plan] > _SLIGHT_DELAY * traced.seconds:
+            self._gaps = max(assumed + room // 50, min(needed, spare + room // 10))
+            return True
+        if claims(plan, Resource.LAUNCHES) or needed > assumed:  # a pool's gaps differ from plan to plan
+            return False
+        self._gaps = max(needed, room // 200)
+        return assumed - self._gaps - error > room // 100
 
     def _outcome(self, plan: Plan) -> Outcome:
         return (self.planner.estimator if self._estimates else self._predictor).outcome(plan)

@@ -84,9 +84,12 @@ class ActivationOffload(Strategy):
             if sends and (size := estimate.sizes[tensors].sum()):
                 estimate.remove(tensors, following.end, following.backward_start)
                 estimate.host_bytes += size
-                estimate.transfer(size, (span.start + span.end) // 2, following.end, down=True)
-                middle = (span.backward_start + span.backward_end) // 2  # each is awaited when it is needed
-                estimate.transfer(size, following.backward_start, middle)
+                # Each leaves once made, and is awaited when needed. A compiled block's go all at once.
+                made, needed = (span.start + span.end) // 2, (span.backward_start + span.backward_end) // 2
+                if estimate.recorded.is_compiled:
+                    made, needed = span.end, span.backward_start
+                estimate.transfer(size, made, following.end, down=True)
+                estimate.transfer(size, following.backward_start, needed)
                 estimate.spend(
                     span.start, host=_OPERATORS * len(tensors) * analysis.hardware.seconds_per_operator
                 )

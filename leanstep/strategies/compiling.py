@@ -5,27 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
-from weakref import WeakSet
+from typing import Self
 
-import torch
-from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
-
-from leanstep import _torch
 from leanstep.analysis.analysis import Analysis
 from leanstep.core import tracer
 from leanstep.core.figures import Numerics
 from leanstep.core.resources import Resource
-from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.runtime.normalisers import unwatched
 from leanstep.runtime.snapshot import Effects
 from leanstep.strategies.base import Declined, Strategy, counted
 from leanstep.strategies.compiled_blocks import Compiler
-
-_UNFUSED = ("mm", "convolution", "scaled_dot_product")
+from leanstep.strategies.compiled_memory import as_if_compiled
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,7 @@ class Compile(Strategy):
         compiler = Compiler(hooks, self.name)
 
         def wrap(block: Block, effects: Effects | None, forward: Forward) -> Forward:
-            compiled, simulated = compiler.wrap(block, effects, forward), partial(_as_if_compiled, forward)
+            compiled, simulated = compiler.wrap(block, effects, forward), partial(as_if_compiled, forward)
             return unwatched(
                 lambda *a, **k: (simulated if tracer.simulated() else compiled)(*a, **k), always=True
             )
@@ -85,50 +77,3 @@ def compiled_blocks(analysis: Analysis) -> list[Block]:
 def _noted() -> Iterator[None]:
     tracer.note("fused")
     yield
-
-
-def _as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    """The compiler does not run without data. It saves what products read and write, and redoes the rest."""
-    saved: list[list[Any]] = []
-    outer = _torch.saved_tensor_hooks()  # of a recomputation or an offload, which get them at the end
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-
-    def pack(tensor: Tensor) -> list[Any]:
-        saved.append([tensor.detach()])
-        return saved[-1]
-
-    def unpack(slot: list[Any]) -> Tensor:
-        return slot[0] if isinstance(slot[0], Tensor) else slot[0]()
-
-    with saved_tensors_hooks(pack, unpack), _Operands() as operands:
-        result = forward(*args, **kwargs)
-    kept = operands.storages | {t.untyped_storage() for t in flat_tensors(*args, *kwargs.values())}
-    for slot in saved:
-        tensor = slot[0]
-        if tensor.is_floating_point() and tensor.dim() and tensor.untyped_storage() not in kept:
-            slot[0] = partial(torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype)
-        elif outer:
-            slot[0] = partial(outer[1], outer[0](tensor))
-    saved.clear()
-    return result
-
-
-class _Operands(_torch.TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.storages: Any = WeakSet()
-        self._results: Any = WeakSet()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = op(*args, **(kwargs or {})), _torch.op_name(op)
-        if any(part in name for part in _UNFUSED):
-            self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args, result))
-            self._results.update(tensor.untyped_storage() for tensor in flat_tensors(result))
-        elif name == "add" and any(
-            tensor.untyped_storage() in self._results for tensor in flat_tensors(*args)
-        ):
-            self.storages.add(result.untyped_storage())  # an adapter's sum is saved in its terms' place
-        elif "norm" in name:
-            self.storages.update(tensor.untyped_storage() for tensor in flat_tensors(*args))
-        return result
