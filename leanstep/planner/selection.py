@@ -38,7 +38,7 @@ _HOST_SURPRISE = (
 )
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
-_WORTH_A_CHECK = 0.98  # of the best checked plan's cost
+_WORTH_A_CHECK = 0.985  # of the best checked plan's cost
 _POOR_ESTIMATE = 0.1  # of the budget: after such an error, every candidate is traced
 _SLIGHT = 0.04  # of the budget
 _SLIGHT_DELAY = 0.04  # of a step

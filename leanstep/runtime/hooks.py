@@ -95,6 +95,7 @@ class Hooks:
         self.has_modes = False  # something sees every operator
         self.autocast: Scope = nullcontext  # the one of `around_forward` that the user's code can tell
         self.keeps_graphs = False  # in the backend's pool, from one step to the next
+        self.added_in_place: set[Tensor] = set()  # whose new gradient is never a tensor of its own
         self.eager = Eager()
         self.placement = Placement()
         self.update = UpdateSettings(default_slice_bytes(self.parameters))

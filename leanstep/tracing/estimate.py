@@ -14,7 +14,7 @@ from leanstep.runtime.optimizer_traits import OptimizerTraits
 from leanstep.runtime.placement import Placement
 from leanstep.runtime.update import BACKLOG_SLICES, UpdateSettings
 from leanstep.tracing.lifetimes import Array, Lifetimes, Span
-from leanstep.tracing.timing import KERNEL_SECONDS
+from leanstep.tracing.timing import BOTH_WAYS, KERNEL_SECONDS
 from leanstep.tracing.update_costs import among, update_costs
 
 
@@ -195,7 +195,7 @@ class Estimate:
         away = among(recorded, self.placement.weights_on_host | self.gradients_on_host)
         tensors = recorded.gradient_tensors[~away]
         born, sizes = np.minimum(self._born[tensors], recorded.end - 2), self.sizes[tensors]
-        late = born > recorded.backward
+        late = (born > recorded.backward) & ~among(recorded, recorded.added_in_place)[~away]
         self._held += zip(sizes[late].tolist(), born[late].tolist(), (born[late] + 2).tolist(), strict=True)
         np.add.at(self._host, born, hardware.seconds_per_operator)
         np.add.at(self._work, born, 3 * sizes / hardware.memory_bandwidth + KERNEL_SECONDS * hardware.is_cuda)
@@ -211,7 +211,9 @@ class Estimate:
         self._syncs[recorded.update :] = False
         is_early, is_streamed = among(recorded, update.early), among(recorded, placement.weights_on_host)
         positions = np.where(is_early, recorded.completed, recorded.update)
-        np.add.at(self._last_pass[0], positions, costs.host_seconds)
+        # The link starts on the first slices while the host queues the others.
+        is_queued = ~is_early & (costs.link_bytes > 0) & (costs.host_work == 0)
+        np.add.at(self._last_pass[0], np.minimum(positions + is_queued, recorded.end - 1), costs.host_seconds)
         np.add.at(
             self._last_pass[1],
             positions,
@@ -229,7 +231,7 @@ class Estimate:
             )
             uploads = sum(t[2] for t in self._transfers if t[0] >= recorded.first_gradient and not t[3])
             shares = (
-                (costs.link_bytes / hardware.link_bandwidth, uploads),
+                (costs.link_bytes / (hardware.link_bandwidth * BOTH_WAYS), uploads),
                 (costs.host_work, self._host[backward].sum()),
             )
             self._last_pass[1, recorded.update] += max(

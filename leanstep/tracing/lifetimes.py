@@ -78,7 +78,7 @@ class Lifetimes:
         self.hardware, self.trace, self.parameters = hardware, trace, hooks.parameters
         self.is_compiled = Resource.OPERATORS in hooks.claims
         self.slice_bytes = hooks.update.slice_bytes
-        self.weights_kept = hooks.placement.weights_kept
+        self.weights_kept, self.added_in_place = hooks.placement.weights_kept, hooks.added_in_place
         first = last_step(trace.events)
         events = trace.events[first:]
         self.end = self.backward = self.update = len(events)

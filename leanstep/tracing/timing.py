@@ -20,6 +20,7 @@ _RAMP_SECONDS = 3e-6  # more, for a product or a sum to fill the card and to dra
 _FUSED_TRAFFIC, _FUSED_HOST = 0.35, 0.5  # what is left of each when blocks are compiled
 _REMAP_BYTES_PER_SECOND = 50e9  # giving memory back to the driver and taking it again
 _PAGEABLE_BANDWIDTH = 10e9
+BOTH_WAYS = 0.7  # of the link's rate, while it also copies the other way. From offloaded updates on an H100
 _HOST, _UP, _DOWN = "<host>", "<up>", "<down>"
 # How many times longer than its arithmetic or its traffic a CUDA kernel takes, from profiles on an H100.
 _SLOWDOWNS = (
@@ -174,10 +175,11 @@ class _Clocks:
         if not hardware.is_gpu:
             free[_HOST] += work
         elif hardware.has_own_memory and (size := operator.upload_bytes or operator.download_bytes):
-            link = _UP if operator.upload_bytes else _DOWN
+            link, other = (_UP, _DOWN) if operator.upload_bytes else (_DOWN, _UP)
+            start = max(start, free[link])
+            rate = hardware.link_bandwidth * (BOTH_WAYS if free[other] > start else 1)
             staged = size * self._pageable / min(hardware.link_bandwidth / 2, _PAGEABLE_BANDWIDTH)
-            seconds = staged + size * (1 - self._pageable) / hardware.link_bandwidth
-            free[link] = free[stream] = max(start, free[link]) + seconds
+            free[link] = free[stream] = start + staged + size * (1 - self._pageable) / rate
             free[_HOST] += staged  # the host itself copies what is not pinned
         elif operator.kernels:
             free[stream] = start + work + KERNEL_SECONDS * operator.kernels

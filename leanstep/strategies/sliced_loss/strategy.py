@@ -83,6 +83,7 @@ class SlicedLoss(Strategy):
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         pattern = analysis.fact(find_heads)
         hooks.placement.weights_kept |= pattern.weights  # heads are told by their weight
+        hooks.added_in_place |= pattern.weights
         _install(hooks, pattern, self.tile or _default_tile(pattern), analysis.profile.looked_up)
 
     def describe(self, analysis: Analysis) -> str:
