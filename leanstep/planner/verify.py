@@ -46,7 +46,7 @@ def verify(planner: Planner, decision: Decision, batch: Any) -> Verification | F
 def _verify(planner: Planner, decision: Decision, batch: Any) -> Verification | Failure:
     if claims(decision.plan, Resource.OPERATORS):
         result = verify(planner, replace(decision, plan=without(decision.plan, Resource.OPERATORS)), batch)
-        note = " Compiled blocks that draw no random numbers are compared on their first call."
+        note = " Compiled blocks that draw no random numbers are compared on their first call, given room."
         return result if isinstance(result, Failure) else replace(result, detail=result.detail + note)
     plan = decision.plan
     if not any(STRATEGIES[name].touches_gradients for name in plan.strategies):

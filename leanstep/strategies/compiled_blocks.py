@@ -91,6 +91,7 @@ class Compiler:
                 if draws.advanced():  # compiled code draws other numbers
                     return
             except torch.OutOfMemoryError:
+                logger.warning("leanstep: there is no room to compare %s with its compiled form.", block.name)
                 return
             finally:
                 snapshot.restore()

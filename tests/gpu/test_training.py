@@ -3,7 +3,6 @@
 import gc
 import itertools
 import logging
-import time
 
 import pytest
 import torch
@@ -11,8 +10,7 @@ import torch
 from leanstep import DoesNotFitError, LeanTrainer, UpdateInterruptedError
 from leanstep.backends.pinned import Pinner
 from leanstep.control.controller import Controller
-from leanstep.core.tracer import simulated
-from leanstep.runtime.attempt import Attempts
+from leanstep.control.pace import Pace
 from tests import models
 from tests.plain import adamw, lean, plain, sgd
 
@@ -188,14 +186,14 @@ def test_a_real_failure_in_each_phase_ends_in_the_right_weights(phase, caplog, m
         "backward": lambda: run.model[4].body[0].weight.register_hook(hog),
         "update": lambda: run.optimizer.register_step_pre_hook(hog),
     }
-    hook, recover = hooks[phase](), run.trainer._controller._recover
+    hook, recover = hooks[phase](), run.trainer._controller.recover
 
     def let_go(*arguments):
         hog.held.clear()
         hook.remove()
         recover(*arguments)
 
-    monkeypatch.setattr(run.trainer._controller, "_recover", let_go)
+    monkeypatch.setattr(run.trainer._controller, "recover", let_go)
     hog.armed = True
     with caplog.at_level(logging.WARNING, "leanstep"):
         for step in (2, 3):
@@ -227,9 +225,15 @@ def test_garbage_takes_none_of_the_budget_and_live_tensors_are_named():
 
 def test_a_half_applied_update_stops_training():
     run, hog = on_gpu(lean, CASE, steps=1, budget="1GiB", plan=FUSED | {"update_in_backward": {}}), Hog()
-    run.model.layers[2].mlp[0].weight.register_hook(hog)
-    hog.armed = True
-    with pytest.raises(UpdateInterruptedError, match="last saved state"):
+    calls = itertools.count()
+
+    class InTheFourthBlock(torch.utils._python_dispatch.TorchDispatchMode):  # a hook would change the plan
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            hog.armed = "gelu_backward" in op.__name__ and next(calls) == 3
+            hog()
+            return op(*args, **(kwargs or {}))
+
+    with pytest.raises(UpdateInterruptedError, match="last saved state"), InTheFourthBlock():
         run.trainer.step(CASE()[1](1))
     hog.held.clear()
 
@@ -280,19 +284,16 @@ def test_sparse_products_match():
 
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_close_rival_is_timed_on_real_batches_and_the_faster_stays(monkeypatch, slow):
-    """One of the two plans is held up, which no prediction could know."""
+    """One of the two plans seems to take a minute, which no prediction could know."""
     monkeypatch.setattr("leanstep.planner.selection._CLOSE", 10)
     monkeypatch.setattr("leanstep.control.pace._FAR", float("inf"))
-    step, run, plans = Controller._step, Attempts.run, []
+    step, add, plans = Controller._step, Pace.add, []
 
-    def held_up(*args, **kwargs):
-        time.sleep(0.15 * (list(dict.fromkeys(plans)).index(plans[-1]) == slow))
-        return run(*args, **kwargs)
+    def held_up(pace, seconds, *args):
+        return add(pace, seconds + 60 * (len(set(plans)) - 1 == slow), *args)
 
     monkeypatch.setattr(Controller, "_step", lambda *args: (plans.append(args[-1].plan), step(*args))[1])
-    monkeypatch.setattr(
-        Attempts, "run", lambda *a, **k: (held_up if plans and not simulated() else run)(*a, **k)
-    )
+    monkeypatch.setattr(Pace, "add", held_up)
     case, options = models.classifier(rows=2**15, width=256), {"steps": 52, "device": "cuda"}
     found = lean(case, budget="800MiB", **options)
     assert plans[0] == plans[24] != plans[25] == plans[49] and plans[-1] == plans[25 * (1 - slow)]

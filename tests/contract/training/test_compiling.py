@@ -9,6 +9,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 from leanstep.runtime import eager
 from leanstep.strategies import compiled_blocks
+from leanstep.strategies.compiled_memory import as_if_compiled
 from tests import models
 from tests.plain import lean, plain
 
@@ -98,3 +99,41 @@ def test_once_compiling_has_taken_too_long_new_shapes_run_as_they_are(graphs, mo
     monkeypatch.setattr(compiled_blocks, "MOST_SECONDS", 0)
     case = models.language(depth=3, rows=4, length=lambda step: 16 - step)
     assert plain(case).error(lean(case, compile=True)) < 1e-4 and len(graphs) == 1
+
+
+def saved_bytes(block, run):
+    weights, saved = {p.untyped_storage() for p in block.parameters()}, set()
+    hooks = torch.autograd.graph.saved_tensors_hooks(
+        lambda t: (saved.add(t.untyped_storage()), t)[1], lambda t: t
+    )
+    with hooks, torch.autocast("cpu", torch.bfloat16):
+        run()
+    return sum(storage.nbytes() for storage in saved - weights)
+
+
+class Gated(nn.Module):
+    """Adapters whose sums are copied first, as on a quantized layer, and a norm that is written out."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(*sizes) for sizes in ((32, 128), (32, 128), (128, 32)))
+        self.adapters = nn.ModuleList(nn.Sequential(nn.Linear(32, 4), nn.Linear(4, 128)) for _ in range(2))
+
+    def forward(self, x):
+        normed = (x.float() * x.float().square().mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+        gate, up = (
+            base(normed).clone() + 2 * adapter(normed.float())
+            for base, adapter in zip((self.gate, self.up), self.adapters, strict=True)
+        )
+        return x + self.down(nn.functional.silu(gate) * up)
+
+
+@pytest.mark.parametrize("make", [Gated, lambda: models.Residual(32, nn.LayerNorm(128), nn.Tanh())])
+def test_a_simulated_block_saves_what_the_compiler_does(make):
+    block, x = make(), torch.randn(2048, 32, dtype=torch.bfloat16, requires_grad=True)
+    compiled = torch.compile(block.forward, backend="aot_eager_decomp_partition")
+    saved_bytes(block, lambda: compiled(x))
+    truth = saved_bytes(block, lambda: compiled(x))
+    torch.compiler.reset()
+    assert saved_bytes(block, lambda: as_if_compiled(block, x)) == pytest.approx(truth, rel=0.03)
+    assert saved_bytes(block, lambda: block(x)) > 1.2 * truth
