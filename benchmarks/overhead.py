@@ -25,6 +25,7 @@ from leanstep import LeanTrainer
 from leanstep.core import trees
 from leanstep.reporting.explain import summary
 from leanstep.runtime.snapshot import SnapshotScope
+from leanstep.strategies.graphs.schedule import Graphed
 
 ROOMY = [("resnet50", "no"), ("flow_log_prob", "no"), ("unet_dice", "no"), ("bert_base_padded", "bf16")]
 SECONDS, RUN = 4, 10  # for each comparison, and the steps in a queue
@@ -80,12 +81,12 @@ def in_budget(cell, lock):
 
         def unchecked():
             with (
-                controller.backend.capped(budget),
-                mock.patch.object(step.schedule, "guard", None, create=True),
+                mock.patch.object(getattr(step.schedule, "inner", step.schedule), "guard", None, create=True),
+                mock.patch.object(Graphed, "_check", lambda *_: None),
                 mock.patch.object(step.hooks, "_assumptions", []),
                 mock.patch.object(SnapshotScope, "catch_up", lambda scope: None),
             ):
-                return step.run(batch).loss
+                return checked()
 
     with device_lock(lock, fcntl.LOCK_EX):
         text = take_turns(checked, unchecked, 1, SECONDS)

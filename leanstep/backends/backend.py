@@ -61,6 +61,10 @@ class Backend:
         """Inside, allocating more than `budget` fails, if the device can be made to."""
         return nullcontext()
 
+    def cache_flushes(self) -> int:
+        """How often the allocator has had to hand its cache back, to stay under the cap."""
+        return 0
+
     def empty_cache(self) -> None:
         """Hand cached memory back to the driver."""
 

@@ -59,6 +59,9 @@ class GpuBackend(Backend):
     def empty_cache(self) -> None:
         self._module.empty_cache()
 
+    def cache_flushes(self) -> int:
+        return int(self._module.memory_stats(self.device).get("num_alloc_retries", 0))
+
     def synchronize(self) -> None:
         self._module.synchronize(self.device)
 

@@ -311,14 +311,17 @@ class Controller:
             yield
             return
         backend.synchronize()
-        start = time.perf_counter()
+        flushes, start = backend.cache_flushes(), time.perf_counter()
         yield
         backend.synchronize()
-        seconds = time.perf_counter() - start
-        if verdict := self._pace.add(seconds, cached.plan, decision.trace, backend.hardware, decision.rival):
-            if verdict.hardware:
+        seconds, flushed = time.perf_counter() - start, backend.cache_flushes() > flushes
+        timed = cached.plan, decision.trace, backend.hardware
+        if verdict := self._pace.add(seconds, *timed, decision.rival, flushed):
+            if verdict.plan is None:
                 logger.warning("leanstep: the step is slower than was predicted; planning again")
-                backend.hardware = verdict.hardware
+            if verdict.needs_room:
+                self.lessons.leave_room(decision.need)
+            backend.hardware = verdict.hardware or backend.hardware
             self.lessons.prefer(verdict.plan, cached.record.elements)
             self.forget_plans()
 

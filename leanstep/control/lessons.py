@@ -87,10 +87,13 @@ class Lessons:
         """Leave the strategy a little more room. If that does not help, it goes, and the room comes back."""
         name = claimant(failure.strategy)
         self._tries_with_more_room.append(self.tightened)
-        self.given, self.tightened = None, int(min(need, self.tightened or need) * _A_LITTLE_TIGHTER)
+        self.leave_room(need)
         if len(self._tries_with_more_room) > _MOST_TRIES_WITH_MORE_ROOM:
             self.exclude(name, f"It was given up: {failure.reason}.")
             self.tightened = self._tries_with_more_room[0]
+
+    def leave_room(self, need: int) -> None:
+        self.given, self.tightened = None, int(min(need, self.tightened or need) * _A_LITTLE_TIGHTER)
 
     def ran_out(self, need: int, available: int) -> None:
         self.given = None

@@ -23,17 +23,19 @@ from leanstep.planner.budget import Limits
 
 SWITCH = "LEANSTEP_CACHE"
 _MOST_FILES = 1000
+_MOST_ON_HOST = 4  # times a pass's peak. More host memory than that changes no plan
 
 
 def key_of(analysis: Analysis, limits: Limits, *others: Any) -> str:
     """A digest of what decides a plan. The profile stands for the user's code."""
     workload, profile, hardware = analysis.workload, analysis.profile, analysis.hardware
     tensors = (*workload.parameters(), *trees.tensors_in(workload.batch))
+    host = min(limits.host or math.inf, _MOST_ON_HOST * profile.peak_bytes)
     facts = (
         (__version__, torch.__version__),
         (hardware.name, hardware.operating_system, hardware.lacks, hardware.pinnable_bytes),
         (_level(hardware.link_bandwidth, 2), _level(1 / hardware.seconds_per_operator, 2)),
-        (_level(limits.room, 1.005), _level(limits.host or 1, 1.25)),  # what is free differs between runs
+        (_level(limits.room, 1.005), _level(host, 2)),  # what is free differs between runs
         (replace(analysis.options, explains=False), replace(analysis.traits, difference=0.0)),
         (workload.max_grad_norm is None, workload.on_gradients is None, workload.split_batch is None),
         [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in tensors if not tensor.is_nested],

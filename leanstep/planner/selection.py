@@ -38,6 +38,7 @@ _HOST_SURPRISE = (
 )
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
+_COMPILED_GAPS = 512 * MIB  # compiled code allocates in an order that no trace shows
 _WORTH_A_CHECK = 0.985  # of the best checked plan's cost
 _POOR_ESTIMATE = 0.1  # of the budget: after such an error, every candidate is traced
 _SLIGHT = 0.04  # of the budget
@@ -202,13 +203,22 @@ class Selection:
         room, assumed = self.limits.room, self._gaps
         needed = reserved_bytes(traced.trace, expandable=True) - traced.peak - self._margin(traced)
         self._remapping[plan] = remapping_seconds(traced.trace, room) if needed > spare else 0.0
+        is_eager = not claims(plan, Resource.LAUNCHES)
+        if is_eager and (unseen := self._unseen_gaps(plan)) and needed + unseen > spare:
+            self._remapping[plan] += 2 * _SLIGHT_DELAY * traced.seconds
         if self._remapping[plan] > _SLIGHT_DELAY * traced.seconds:
             self._gaps = max(assumed + room // 50, min(needed, spare + room // 10))
             return True
-        if claims(plan, Resource.LAUNCHES) or needed > assumed:  # a pool's gaps differ from plan to plan
+        if not is_eager or needed > assumed:  # a pool's gaps differ from plan to plan
             return False
         self._gaps = max(needed, room // 200)
         return assumed - self._gaps - error > room // 100
+
+    def _unseen_gaps(self, plan: Plan) -> int:
+        if claims(plan, Resource.LAUNCHES):
+            return min(_POOL_GAPS, self.limits.room // 10)
+        is_compiled = claims(plan, Resource.OPERATORS) and self.planner.hardware.is_cuda
+        return is_compiled * min(_COMPILED_GAPS, self.limits.room // 20)
 
     def _outcome(self, plan: Plan) -> Outcome:
         return (self.planner.estimator if self._estimates else self._predictor).outcome(plan)
@@ -236,7 +246,7 @@ class Selection:
             need, seconds = checked.need, seconds + self._remapping.get(plan, 0.0)
         elif outcome.trace is None:
             need += self._errors.get(frozenset(plan.strategies), max([0, *self._errors.values()]))
-            need += claims(plan, Resource.LAUNCHES) * min(_POOL_GAPS, room // 10)
+            need += self._unseen_gaps(plan)
         self._has_found |= need <= room
         if self._waits_for_host and claims(plan, Resource.LAUNCHES):
             seconds /= _HOST_SURPRISE

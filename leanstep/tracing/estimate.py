@@ -230,13 +230,14 @@ class Estimate:
                 positions < recorded.last_gradient,
             )
             uploads = sum(t[2] for t in self._transfers if t[0] >= recorded.first_gradient and not t[3])
+            work, host = self._work[backward].sum(), self._host[backward].sum()
+            lasts = max(work, host + self._last_pass[0, backward].sum())
             shares = (
-                (costs.link_bytes / (hardware.link_bandwidth * BOTH_WAYS), uploads),
-                (costs.host_work, self._host[backward].sum()),
+                (costs.link_bytes / (hardware.link_bandwidth * BOTH_WAYS), lasts - uploads),
+                (costs.host_work, work - host),
             )
             self._last_pass[1, recorded.update] += max(
-                seconds.sum() - min(seconds[is_hidden].sum(), max(0, self._work[backward].sum() - busy))
-                for seconds, busy in shares
+                seconds.sum() - min(seconds[is_hidden].sum(), max(0, free)) for seconds, free in shares
             )
         self.hold(costs.buffers, recorded.first_gradient if is_early.any() else recorded.update)
         if is_early.any() or placement.weights_on_host:

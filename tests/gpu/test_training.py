@@ -11,6 +11,7 @@ from leanstep import DoesNotFitError, LeanTrainer, UpdateInterruptedError
 from leanstep.backends.pinned import Pinner
 from leanstep.control.controller import Controller
 from leanstep.control.pace import Pace
+from leanstep.core.plans import Plan
 from tests import models
 from tests.plain import adamw, lean, plain, sgd
 
@@ -285,7 +286,9 @@ def test_sparse_products_match():
 @pytest.mark.parametrize("slow", [0, 1])
 def test_a_close_rival_is_timed_on_real_batches_and_the_faster_stays(monkeypatch, slow):
     """One of the two plans seems to take a minute, which no prediction could know."""
-    monkeypatch.setattr("leanstep.planner.selection._CLOSE", 10)
+    rival = Plan({"gradient_accumulation": {"micro_batch_size": 3000}})
+    monkeypatch.setattr("leanstep.planner.selection.Selection._rival", lambda *_: rival)
+    monkeypatch.setattr("leanstep.control.pace._SLOW", float("inf"))
     monkeypatch.setattr("leanstep.control.pace._FAR", float("inf"))
     step, add, plans = Controller._step, Pace.add, []
 

@@ -13,9 +13,9 @@ ON_THE_LINK = Trace([Operator("copy_", upload_bytes=10**9)]), 10**9 / CARD.link_
 FIRST, SECOND = Plan({"a": {}}), Plan({"b": {}})
 
 
-def verdict(pace, plan, case, factor, rival=None):
+def verdict(pace, plan, case, factor, rival=None, flushed=False):
     trace, seconds = Trace(case[0].events), case[1]
-    *early, last = (pace.add(seconds * factor, plan, trace, CARD, rival) for _ in TIMED_RUNS)
+    *early, last = (pace.add(seconds * factor, plan, trace, CARD, rival, flushed) for _ in TIMED_RUNS)
     assert not any(early)
     return last
 
@@ -35,6 +35,11 @@ def test_the_rate_that_explains_the_time_is_the_one_corrected():
         CARD.seconds_per_operator,
         CARD.link_bandwidth / 3,
     )
+
+
+def test_a_slow_step_that_flushes_the_cache_gets_more_room_before_any_rate_is_doubted():
+    assert verdict(Pace(), FIRST, ON_THE_HOST, 1.05, flushed=True) is None
+    assert verdict(Pace(), FIRST, ON_THE_HOST, 1.7, SECOND, flushed=True) == (None, None, True)
 
 
 @pytest.mark.parametrize(("factor", "back_to"), [(2, None), (4, FIRST)])

@@ -63,8 +63,8 @@ def test_a_batch_is_cut_even_if_single_rows_cannot_be_traced(rows, loss):
 def test_a_step_that_cannot_be_retried_runs_whatever_the_cache_held_before():
     card, cap = find_card("h100"), int(2.5 * GIB)
     planner = Planner(build("gpt2_small", card), Backend(card), Options("bf16"))
-    decision = planner.decide(Limits(cap), dict.fromkeys(("cuda_graphs", "weight_streaming"), "Barred."))
-    assert "update_in_backward" in decision.plan
+    barred = dict.fromkeys(("cuda_graphs", "weight_streaming"), "Barred.")
+    decision = planner.decide(Limits(cap), barred, Plan({"update_in_backward": {}}))
 
     def runs(expandable):
         cached = [Allocation(size * MIB) for size in range(200, 500, 50)]

@@ -182,3 +182,8 @@ def test_a_long_wait_says_what_it_is_for_and_a_short_one_says_nothing(capsys, mo
                 break
             time.sleep(0.05)
     assert "leanstep: checking the [plan] (" in written
+
+
+def test_the_cached_plan_outlasts_a_change_in_the_hosts_free_memory(cache, counted):
+    searches = counted(Selection, "best")
+    assert first_step(host_memory="90GiB") == first_step(host_memory="20GiB") and len(searches) == 1
