@@ -29,9 +29,11 @@ def loss_fn(model, x):
     return model(x).square().mean()
 
 
-def trainer_of(model, loss=loss_fn, budget=BUDGET):
+def trainer_of(model, loss=loss_fn, budget=BUDGET, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    return leanstep.LeanTrainer(model, optimizer, loss, budget=budget, device="cpu", mixed_precision="no")
+    return leanstep.LeanTrainer(
+        model, optimizer, loss, budget=budget, device="cpu", mixed_precision="no", **options
+    )
 
 
 def plain_steps(model, batches):
