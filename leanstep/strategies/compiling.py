@@ -61,7 +61,7 @@ class Compile(Strategy):
 
     def describe(self, analysis: Analysis) -> str:
         blocks = counted(len(compiled_blocks(analysis)), "repeated block")
-        return f"Compiles {blocks}. Its figures are estimates."
+        return f"Compiles {blocks}, whose fused kernels round less often. Its figures are estimates."
 
     def numerics(self, analysis: Analysis) -> Numerics:
         return "other_random_draws" if analysis.profile.draws_random else "reordered_sums"

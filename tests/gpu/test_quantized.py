@@ -64,8 +64,13 @@ def test_whole_parameters_are_updated_from_the_host(name, placement):
         case, steps=2, optimizer=optimizer, device="cuda", plan={placement: {}, "update_in_backward": {}}
     )
     predicted, measured = predicted_and_measured_rise(run, case)
-    # Muon works in bfloat16, which magnifies the rounding by which two plain runs differ.
-    assert reference.error(run) < 0.01 + 2 * reference.error(plain(case, optimizer=optimizer, device="cuda"))
+
+    def nudged():  # Muon works in bfloat16, which makes 2% of another last bit in a gradient
+        model, make_batch, loss_fn = case()
+        return model, make_batch, lambda *args: loss_fn(*args) * (1 + 2**-23)
+
+    rounding = reference.error(plain(nudged, optimizer=optimizer, device="cuda"))
+    assert reference.error(run) < 0.01 + 2 * rounding
     assert predicted == pytest.approx(measured, rel=0.05, abs=2 * MIB)
 
 
