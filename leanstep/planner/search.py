@@ -178,12 +178,18 @@ class Search:
 
     def _escalate(self, plan: Plan) -> Plan:
         steps = [(name, -1) for name in self._named("graded")]
+        plan = self._lower(plan, steps)
+        # The host's memory has held these back, and a later strategy may have freed some of it.
+        steps = [(name, -1) for name, _ in steps if self._is_held_back(plan, name)]
         steps += [(name, 0) for name in self._named("boolean") if name not in plan]
         plan = self._lower(plan, steps + [(name, -1) for name in self._named("boolean", "zero_cost")])
         for name in self._named("boolean"):
             if not self.fits(plan) and name in plan and self._peak(plan) < 2 * self._limit:
                 plan = self.better(plan, plan.using(name, None))  # it may have come to raise the peak
         return plan
+
+    def _is_held_back(self, plan: Plan, name: str) -> bool:
+        return name in plan and plan.strategies[name] != self._candidates[name][0][-1]
 
     def _lower(self, plan: Plan, steps: list[tuple[str, int]]) -> Plan:
         for name, level in steps:

@@ -101,6 +101,7 @@ class Selection:
         self._waits_for_host = on_host > step_seconds(self._plain, planner.hardware) / 2
         self._gaps = gaps(planner.hardware, limits)
         self._errors: dict[frozenset[str], int] = {}  # of the estimates, by the strategies used
+        self._host_error = 0
         self._checked: dict[Plan, Decision | None] = {}
         self._remapping: dict[Plan, float] = {}  # the seconds that each loses to the allocator
         self._scores: dict[tuple[Plan, int], Score] = {}
@@ -176,6 +177,7 @@ class Selection:
         self._checked[plan] = found
         traced = self._predictor.outcomes[plan] = self._predictor.read(found.trace)
         error, spare = traced.peak - guess.peak, room - traced.peak - self._margin(traced)
+        self._host_error = max(self._host_error, traced.host_bytes - guess.host_bytes)
         logger.debug("Fits: %s, with %d to spare. Estimate: %+d. %s", found.fits, spare, -error, plan)
         estimator = self.planner.estimator
         if self._estimates and abs(error) > room // 30 and estimator.sharpen(plan):
@@ -239,7 +241,8 @@ class Selection:
         outcome, host = self._outcome(plan), self.limits.host
         if outcome.error:
             return Score(fails=True, ran_out=outcome.ran_out)
-        if host is not None and outcome.host_bytes > host:
+        is_guess = outcome.trace is None and outcome.host_bytes > 0
+        if host is not None and outcome.host_bytes + is_guess * self._host_error > host:
             return Score(host_is_short=True)
         need, seconds = outcome.peak + self._margin(outcome) + self._gaps, outcome.seconds
         if checked := self._checked.get(plan):

@@ -88,3 +88,19 @@ def test_the_choice_is_close_to_the_fastest_of_all():
 def test_a_plan_that_fits_as_it_is_gets_nothing_that_costs_time():
     figures = table(0, perverse=False)
     assert searched(figures, figures(Plan())[0])[0].cost == 1
+
+
+def test_a_strategy_that_the_host_held_back_goes_further_once_a_later_one_frees_it():
+    choices = {
+        name: Choice("graded", [[{"level": n + 1} for n in range(count)]], lambda settings: settings["level"])
+        for name, count in {"move": 64, "shrink": 64}.items()
+    }
+
+    def score(plan):
+        move, shrink = (plan.strategies.get(name, {"level": 0})["level"] for name in choices)
+        if move * (100 - shrink) > 40 * 100:
+            return Score(host_is_short=True)
+        need = 1000 - 10 * move - shrink
+        return Score(need, 1 + move + shrink, need <= 330)
+
+    assert score(Search(choices, Plan(), score, 330, lambda: True).run()).fits
