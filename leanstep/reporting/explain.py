@@ -231,7 +231,7 @@ class _Rows:
         if outcome.error:
             return StrategyRow(name, "rejected", outcome.error, source=self.source)
         before, after = self._figures(self.base), self._figures(single)
-        status, reason = "not_needed", "The plan fits without it, and it would be no faster."
+        status, reason = "not_needed", "The plan fits without it, and no faster one was found with it."
         host = self.decision.limits.host
         if host is not None and outcome.host_bytes > host:
             status, reason = "rejected", f"It needs {format_size(outcome.host_bytes)} of host memory."

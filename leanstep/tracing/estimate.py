@@ -67,10 +67,10 @@ class Estimate:
         self.sizes[tensor], self._freed[tensor], self._dropped = size, end, {}
 
     def waiting(self, span: Span) -> Array:
-        """The tensors that the call makes or takes, and that stay on the device until its backward pass."""
+        """The tensors that the call makes or takes, and that stay on the device for its backward pass alone."""
         found = self.recorded.touched_in(span)
         freed = self._freed[found]
-        stays = (freed > span.backward_start) & (freed <= self.recorded.update) & (self._returns[found] == 0)
+        stays = (freed > span.backward_start) & (freed <= span.backward_end) & (self._returns[found] == 0)
         return found[stays & (self._born[found] > 0)]
 
     def remove(self, tensors: Array, start: int, end: int) -> None:
@@ -95,7 +95,7 @@ class Estimate:
 
     def _second_run(self, span: Span, keeps: str) -> tuple[Span, Array, Array, slice, Array]:
         recorded, dropped = self.recorded, self.waiting(span)
-        dropped = dropped[(self._born[dropped] > span.start) & (self._freed[dropped] <= span.backward_end)]
+        dropped = dropped[self._born[dropped] > span.start]
         dropped = np.setdiff1d(dropped, span.outputs, assume_unique=True)
         forward = slice(span.start, int(self._born[dropped].max(initial=span.start)) + 2)
         if recorded.is_compiled:  # it saves everything at its end, so it cannot stop early

@@ -96,3 +96,20 @@ def test_other_settings_are_estimated_from_one_recording(planner, plan):
     assert estimate.trace is None
     assert estimate.peak == pytest.approx(traced.peak, rel=0.1)
     assert estimate.seconds == pytest.approx(traced.seconds, rel=0.25)
+
+
+def test_offloading_is_not_credited_with_what_code_between_the_blocks_saves():
+    class Chain(nn.ModuleList):
+        def forward(self, x):
+            for block in self:
+                x = block(x).tanh()
+            return x
+
+    with without_data(CARD):
+        model = Chain(nn.Sequential(nn.Linear(2048, 256), nn.GELU(), nn.Linear(256, 2048)) for _ in range(12))
+        batch = torch.randn(2**15, 2048)
+    work = Workload(model, torch.optim.SGD(model.parameters()), lambda model, x: model(x).sum(), batch)
+    planner = Planner(work, Backend(CARD), Options("no"))
+    plan = Plan({"activation_offload": {"blocks": [str(index) for index in range(11)]}})
+    traced = planner.predictor.read(planner.predictor.trace(plan))
+    assert planner.estimator.estimate(plan).peak == pytest.approx(traced.peak, rel=0.15)
