@@ -19,6 +19,7 @@ from leanstep.core.trees import flat_tensors
 from leanstep.runtime.blocks import Forward
 
 _UNFUSED = ("mm", "convolution", "scaled_dot_product")
+_MOST_FUSED = 64  # operators in one kernel
 
 
 def as_if_compiled(forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +53,7 @@ class _Value:
 
     size: int
     sources: "list[_Value] | None" = None  # of a fused kernel's result
+    depth: int = 0  # the operators that it takes to make it again
     is_needed: bool = False  # in memory, by a kernel that is not fused
     is_saved: bool = False
     input: Tensor | None = None
@@ -103,17 +105,24 @@ class _Saved:
         return self._held[0] if self._remake is None else self._remake()  # type: ignore[no-any-return]
 
 
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 class _Graph(_torch.TorchDispatchMode):
     """Which of the block's storages is made from which. Weights are not among them."""
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:
         super().__init__()
-        values = {t.untyped_storage(): _Value(t.untyped_storage().nbytes(), input=t.detach()) for t in inputs}
+        values = {
+            t.untyped_storage(): _Value(t.untyped_storage().nbytes(), input=t.detach())
+            for t in filter(_is_dense, inputs)
+        }
         self._inputs, self._values = list(values.values()), WeakKeyDictionary(values)
         self._casts: dict[Any, _Value] = {}  # the compiler makes each once
 
     def value_of(self, tensor: Tensor) -> _Value | None:
-        return self._values.get(tensor.untyped_storage())
+        return self._values.get(tensor.untyped_storage()) if _is_dense(tensor) else None
 
     def forget_inputs(self) -> None:
         for value in self._inputs:
@@ -125,10 +134,11 @@ class _Graph(_torch.TorchDispatchMode):
         is_fused = not any(part in name for part in _UNFUSED)
         for value in () if is_fused else sources:
             value.is_needed = True
-        for tensor in flat_tensors(result):
+        depth = 1 + max((value.depth for value in sources), default=0)
+        for tensor in filter(_is_dense, flat_tensors(result)):
             if (storage := tensor.untyped_storage()) not in self._values and not op.is_view:
-                is_remade = is_fused and tensor.is_floating_point() and tensor.dim() > 0
-                value = _Value(storage.nbytes(), sources if is_remade else None)
+                is_remade = is_fused and depth <= _MOST_FUSED and tensor.is_floating_point() and tensor.dim()
+                value = _Value(storage.nbytes(), sources, depth) if is_remade else _Value(storage.nbytes())
                 if op is torch.ops.aten._to_copy.default and sources and sources[0].size == args[0].nbytes:
                     value = self._casts.setdefault((sources[0], tensor.dtype, tensor.stride()), value)
                 self._values[storage] = value

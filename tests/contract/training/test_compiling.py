@@ -137,3 +137,14 @@ def test_a_simulated_block_saves_what_the_compiler_does(make):
     torch.compiler.reset()
     assert saved_bytes(block, lambda: as_if_compiled(block, x)) == pytest.approx(truth, rel=0.03)
     assert saved_bytes(block, lambda: block(x)) > 1.2 * truth
+
+
+def test_a_simulated_block_may_be_a_long_chain_or_read_a_sparse_matrix():
+    def block(x, matrix):
+        for _ in range(1000):
+            x = x + 1
+        return torch.sparse.mm(matrix, x.sin())
+
+    x = torch.ones(4, 4, requires_grad=True)
+    as_if_compiled(block, x, torch.eye(4).to_sparse()).sum().backward()
+    assert x.grad.shape == x.shape
