@@ -67,7 +67,7 @@ class Estimate:
         self.sizes[tensor], self._freed[tensor], self._dropped = size, end, {}
 
     def waiting(self, span: Span) -> Array:
-        """The tensors that the call makes or takes, and that stay on the device for its backward pass alone."""
+        """The tensors that the call makes or takes, and that only its backward pass keeps on the device."""
         found = self.recorded.touched_in(span)
         freed = self._freed[found]
         stays = (freed > span.backward_start) & (freed <= span.backward_end) & (self._returns[found] == 0)
