@@ -18,7 +18,6 @@ from leanstep.core.reasons import Code
 from leanstep.core.resources import Resource
 from leanstep.planner.decision import Decision
 from leanstep.planner.fingerprint import Fingerprint, Nudged, fingerprint_of
-from leanstep.planner.indices import CheckedIndices
 from leanstep.planner.planner import Planner
 from leanstep.planner.reference import run_by_blocks
 from leanstep.runtime.hooks import Hooks
@@ -27,6 +26,7 @@ from leanstep.strategies.accumulation import usable_split
 from leanstep.strategies.base import Strategy
 from leanstep.strategies.build import build_hooks, build_step
 from leanstep.strategies.registry import STRATEGIES, claimant, claims, strategies_of, without
+from leanstep.tracing.indices import CheckedIndices
 
 _SPLIT, _PRECISION = claimant(Resource.BATCH), claimant(Resource.PRECISION)
 _SHORT_AXIS = 128

@@ -15,7 +15,7 @@ from leanstep.core.errors import LeanstepError, TraceError, TraceTooLongError
 from leanstep.core.hardware import Hardware
 from leanstep.core.trees import flat_tensors
 from leanstep.runtime.workload import Workload
-from leanstep.tracing import fakes, higher_order, quantized
+from leanstep.tracing import fakes, higher_order, indices, quantized
 from leanstep.tracing.attribution import Attribution
 from leanstep.tracing.calls import Call, Signature, has_own_dispatch, signature_of, signatures
 from leanstep.tracing.compiled_update import updates_fused
@@ -164,6 +164,9 @@ class _FakeMode(_torch.TorchDispatchMode):
             if simulation is None:
                 return self._executor.run(call)
             inputs = simulation.meet(call.tensors)
+            # Only the model's own tables, since the size of any other may be a guess.
+            if call.name in indices.LOOKUPS and inputs[0].category in ("parameters", "buffers"):
+                indices.check_lookup(call, self._executor.values)
             result = self._executor.run(call)
             simulation.ran(call, inputs, result)
             return result

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from leanstep.planner.indices import CheckedIndices
+from leanstep.tracing.indices import CheckedIndices
 
 TABLE = torch.zeros(4, 4)
 USES = [
@@ -23,5 +23,5 @@ USES = [
 def test_only_those_out_of_range_are_stopped(use):
     with CheckedIndices():
         use(torch.tensor([0, 3]))
-        with pytest.raises(IndexError, match="is given an index"):
+        with pytest.raises(IndexError, match="is given index 4, which is out of range"):
             use(torch.tensor([0, 4]))

@@ -3,6 +3,8 @@
 import re
 
 import pytest
+import torch
+from torch import nn
 
 import leanstep
 from leanstep.backends.cards import find_card
@@ -66,6 +68,28 @@ def test_the_longest_context_fits_and_one_half_as_long_again_does_not():
     title = finding(at(16384), "longest_context").title
     longest = int(re.sub(r"\D", "", title))
     assert at(longest).fits and not at(longest * 3 // 2).fits
+
+
+class Positioned(nn.Module):
+    """It has no config that names its limit."""
+
+    def __init__(self, positions):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(1000, 256), nn.Embedding(positions, 256)
+        layers = (nn.TransformerEncoderLayer(256, 4, 1024, 0.0, batch_first=True) for _ in range(2))
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, ids):
+        return self.layers(self.tokens(ids) + self.positions(torch.arange(ids.size(1)))).square().mean()
+
+
+@pytest.mark.parametrize("positions", [300, 4096])
+def test_no_context_is_offered_that_the_model_has_no_positions_for(positions):
+    model, ids = Positioned(positions), torch.randint(1000, (64, 256))
+    optimizer = torch.optim.AdamW(model.parameters())
+    report = leanstep.plan(model, optimizer, lambda m, x: m(x), ids, gpu="h100", budget="170MiB")
+    found = finding(report, "longest_context")
+    assert report.fits and (found is None) == (positions == 300)
 
 
 def test_a_plan_with_room_offers_no_other_training():

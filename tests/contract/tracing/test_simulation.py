@@ -183,6 +183,35 @@ def test_an_error_that_a_guess_caused_says_so():
         trace_of(workload_of(loss_fn=loss_fn), H100)
 
 
+@both
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, at: nn.functional.embedding(at, table),
+        lambda table, at: nn.functional.embedding_bag(at[None], table),
+        lambda table, at: table[at],
+        lambda table, at: table.t()[:, at],
+        lambda table, at: table.index_select(0, at),
+        lambda table, at: table.gather(0, at[:, None].expand(-1, 512)),
+    ],
+)
+def test_reading_past_a_large_table_fails_as_it_does_for_real(hardware, kind, look_up):
+    def reading(length):
+        workload = workload_of(
+            loss_fn=lambda m, x: mean_square(m, x) + look_up(m.table, torch.arange(length)).sum()
+        )
+        workload.model.table = kind(torch.randn(300, 512))
+        return workload
+
+    trace_of(reading(300), hardware)
+    too_long = reading(301)
+    with pytest.raises((IndexError, RuntimeError)):
+        plain_steps(too_long, too_long.batch, "cpu", steps=1)
+    with pytest.raises(IndexError, match="index 300, which is out of range for 300 entries"):
+        trace_of(too_long, hardware)
+
+
 def test_an_operator_without_shapes_is_run_on_invented_values_or_refused():
     library = torch.library.Library("leanstep_tests", "FRAGMENT")
     library.define("doubled(Tensor x) -> Tensor")

@@ -137,6 +137,35 @@ def test_a_model_that_is_sized_by_the_scripts_arguments(command):
     assert weights(command("plan", "train.py:Net", *ON_CPU, "--", "--width", 5).report) == 60
 
 
+@pytest.mark.parametrize("kinds", [1, 2, 7])
+def test_made_up_ids_suit_every_table(command, kinds):
+    Path("pair.py").write_text(f"""\
+from torch import nn
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.kinds = nn.Embedding(500, 16), nn.Embedding({kinds}, 16)
+    def forward(self, words, kinds):
+        return self.words(words) + self.kinds(kinds)
+""")
+    assert weights(command("plan", "pair.py", *ON_CPU).report) == 16 * (500 + kinds)
+
+
+def test_a_guessed_length_is_one_that_the_model_has_positions_for(command):
+    Path("short.py").write_text("""\
+import torch
+from torch import nn
+class Short(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(500, 16), nn.Embedding(100, 16)
+    def forward(self, words):
+        return self.words(words) + self.places(torch.arange(words.size(1)))
+""")
+    assert "8x32 int64" in " ".join(command("plan", "short.py", *ON_CPU).report["assumptions"])
+    assert "out of range for 100" in command("plan", "short.py", "--input", "8x101", *ON_CPU).error
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
