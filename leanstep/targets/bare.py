@@ -4,6 +4,7 @@ import ast
 import dataclasses
 import inspect
 import shlex
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +15,6 @@ from leanstep.core.trees import describe, leaves
 from leanstep.runtime.workload import Workload
 from leanstep.targets.candidates import (
     candidate_names,
-    first_embedding,
     first_layer,
     guess_call,
     guess_inputs,
@@ -26,7 +26,6 @@ from leanstep.targets.loaded import Loaded, define_loss, loop_advice, make_optim
 from leanstep.targets.request import InputSpec, Request, TargetSpec
 from leanstep.targets.syntax import read_names
 from leanstep.targets.user_code import cause_of, parse_file
-from leanstep.tracing.indices import embeddings_checked
 
 _BATCH_SIZE = 8
 _ID_TYPES = (torch.int32, torch.int64)
@@ -152,7 +151,18 @@ def _find_step(model: nn.Module, request: Request) -> _Step:
 
 
 def _make_step(model: nn.Module, inputs: list[InputSpec], request: Request) -> _Step:
-    tensors = _within_tables(model, [_make_tensor(model, spec, request.input_type) for spec in inputs])
+    tensors = [_make_tensor(model, spec, request.input_type) for spec in inputs]
+    # Made-up ids suit the first embedding, and the model may look them up in a smaller one.
+    for size in (2, 1):
+        with suppress(IndexError):
+            return _step_on(model, inputs, tensors, request)
+        tensors = [t % size if t.dtype in _ID_TYPES else t for t in tensors]
+    return _step_on(model, inputs, tensors, request)
+
+
+def _step_on(
+    model: nn.Module, inputs: list[InputSpec], tensors: list[torch.Tensor], request: Request
+) -> _Step:
     names = ["inputs"] if len(tensors) == 1 else [f"input{n + 1}" for n in range(len(tensors))]
     call = f"model({', '.join(names)}"
 
@@ -203,23 +213,6 @@ def _make_tensor(model: nn.Module, spec: InputSpec, default_type: str | None) ->
         return torch.randn(spec.shape, dtype=dtype)
     highest = layer.num_embeddings if isinstance(layer, nn.Embedding) and dtype.itemsize >= 4 else 2
     return torch.randint(highest, spec.shape, dtype=dtype)
-
-
-def _within_tables(model: nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Made-up ids suit the first embedding, and the model may look them up in a smaller one."""
-    if first_embedding(model) is None or not any(t.dtype in _ID_TYPES for t in tensors):
-        return tensors
-    for trial in (tensors, *([t % n if t.dtype in _ID_TYPES else t for t in tensors] for n in (2, 1))):
-        try:
-            with embeddings_checked(model):
-                _run(model, *trial)
-        except IndexError as error:
-            failure = error
-            continue
-        except Exception:  # it may need labels. Any other error is met again, and reported then
-            pass
-        return trial
-    raise failure  # the ids are not at fault, so the rows are too long
 
 
 def _run(model: nn.Module, *inputs: torch.Tensor, **keywords: torch.Tensor) -> dict[Any, torch.Tensor]:

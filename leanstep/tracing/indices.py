@@ -1,15 +1,13 @@
 """Check indices on the host. No meta kernel does, and on a GPU a bad one ends the use of the device."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from leanstep import _torch
 from leanstep.tracing.calls import Call, names
-from leanstep.tracing.fakes import is_fake
 from leanstep.tracing.values import Values
 
 LOOKUPS = names("embedding _embedding_bag _embedding_bag_forward_only index index_select gather")
@@ -35,25 +33,10 @@ def check_lookup(call: Call, values: Values) -> None:
             _check(call.name, values.readable(index), size)
 
 
-@contextmanager
-def embeddings_checked(model: nn.Module) -> Iterator[None]:
-    """For a model that runs without data, outside a simulation."""
-
-    def check(module: nn.Embedding, args: tuple[Any, ...]) -> None:
-        if args and not is_fake(args[0]):
-            _check("embedding", args[0], len(module.weight))
-
-    with ExitStack() as hooks:
-        for module in model.modules():
-            if type(module).forward is nn.Embedding.forward:
-                hooks.enter_context(module.register_forward_pre_hook(check))
-        yield
-
-
 def _check(name: str, index: Tensor, size: int) -> None:
-    if len(bad := index[(index < -size) | (index >= size)]):
+    if index.numel() and not bool((is_inside := (index >= -size) & (index < size)).all()):
         raise IndexError(
-            f"{name} is given index {int(bad[0])}, which is out of range for {size} entries. "
+            f"{name} is given index {int(index[~is_inside][0])}, which is out of range for {size} entries. "
             "Check the batch's ids and its length against the model's sizes"
         )
 

@@ -162,6 +162,8 @@ class _FakeMode(_torch.TorchDispatchMode):
             if call.tensors and call.tensors[0].is_meta and device is None:
                 return call.run()
             if simulation is None:
+                if call.name == "embedding":  # nothing labels the other tables here
+                    indices.check_lookup(call, self._executor.values)
                 return self._executor.run(call)
             inputs = simulation.meet(call.tensors)
             # Only the model's own tables, since the size of any other may be a guess.
