@@ -122,7 +122,7 @@ def recording(step: Step, fingerprint: Fingerprint | None = None) -> None:
 
 
 def fingerprint_of(
-    step: Step, batch: Any, *, random: bool, passes: int, changed: tuple[Tensor, ...]
+    step: Step, batch: Any, *, random: bool, passes: int, changed: tuple[Tensor, ...], uses_cudnn: bool = True
 ) -> Fingerprint:
     """Nothing is changed: no weight, no buffer and no random state."""
     fingerprint = Fingerprint()
@@ -131,6 +131,7 @@ def fingerprint_of(
         torch.compiler.set_stance("force_eager"),
         preserved(replace(step.workload, batch=batch), step.hooks.backend.device, also=changed),
         _full_precision(),
+        nullcontext() if uses_cudnn else _without_cudnn(),
     ):
         with nullcontext() if random else _NoDraws():
             for _ in range(passes):
@@ -139,6 +140,15 @@ def fingerprint_of(
                 )
         buffers = {name: _fold(buffer) for name, buffer in step.workload.model.named_buffers()}
         return Fingerprint(_on_host(fingerprint.gradients), _on_host(buffers))
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 @contextmanager

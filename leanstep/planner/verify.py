@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from leanstep.analysis.analysis import Analysis
 from leanstep.analysis.splits import guess_axes
 from leanstep.backends.backend import Backend, size_of
 from leanstep.core import trees
@@ -29,6 +30,7 @@ from leanstep.strategies.registry import STRATEGIES, claimant, claims, strategie
 from leanstep.tracing.indices import CheckedIndices
 
 _SPLIT, _PRECISION = claimant(Resource.BATCH), claimant(Resource.PRECISION)
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SHORT_AXIS = 128
 _QUICK_SECONDS = 0.05  # for a forward pass: verification runs about twenty
 _FULL_PRECISION = 2  # times the memory of a pass under autocast
@@ -103,6 +105,8 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
             profile = predictor.analysis.profile
             need = fixed + share * _FULL_PRECISION * max(0, profile.peak_bytes - weights)
             if need < room and share * profile.elapsed[-1] < _QUICK_SECONDS:
+                if _waits_for_cudnn(predictor.analysis):
+                    yield replace(check, uses_cudnn=False)  # which may need more memory
                 yield check
         elif fixed < room and planner.fits(predictor.variant(plain, batch=sample, updates=False), room):
             yield check
@@ -112,6 +116,16 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
         yield from (replace(check, by_blocks=True) for check in smallest[:_TRIES_BY_BLOCKS])
         host = Backend(replace(backend.hardware, kind="cpu"), torch.device("cpu"))
         yield from (replace(check, reference_backend=host) for check in smallest[:1])
+
+
+def _waits_for_cudnn(analysis: Analysis) -> bool:
+    """cuDNN takes seconds to build a grouped convolution for each new shape.
+
+    Its norms and recurrent layers are other operators than torch's own, so they must be compared as they are.
+    """
+    convolutions = (m for m in analysis.workload.model.modules() if isinstance(m, _CONVOLUTIONS))
+    has_others = any(name.startswith(("cudnn_", "_cudnn_")) for name in analysis.profile.operators)
+    return not has_others and any(module.groups > 1 for module in convolutions)
 
 
 def _elements(batch: Any) -> int:
@@ -181,6 +195,7 @@ class _Check:
     reference_backend: Backend
     is_shortened: bool
     by_blocks: bool = False
+    uses_cudnn: bool = True
 
     def run(self) -> Verification | Failure | None:
         """None if the sample proves nothing."""
@@ -276,6 +291,7 @@ class _Check:
             random=random or not analysis.profile.draws_random,
             passes=passes,
             changed=analysis.step_effects.tensors,
+            uses_cudnn=self.uses_cudnn,
         )
 
     def _by_blocks(self, hooks: Hooks) -> None:

@@ -6,12 +6,14 @@ import logging
 
 import pytest
 import torch
+from torch import nn
 
 from leanstep import DoesNotFitError, LeanTrainer, UpdateInterruptedError
 from leanstep.backends.pinned import Pinner
 from leanstep.control.controller import Controller
 from leanstep.control.pace import Pace
 from leanstep.core.plans import Plan
+from leanstep.planner import fingerprint
 from tests import models
 from tests.plain import adamw, lean, plain, sgd
 
@@ -301,3 +303,21 @@ def test_a_close_rival_is_timed_on_real_batches_and_the_faster_stays(monkeypatch
     found = lean(case, budget="800MiB", **options)
     assert plans[0] == plans[24] != plans[25] == plans[49] and plans[-1] == plans[25 * (1 - slow)]
     assert plain(case, **options).error(found) < 1e-2
+
+
+@pytest.mark.parametrize(("norm", "is_on"), [(nn.Identity, False), (nn.BatchNorm2d, True)])
+def test_grouped_convolutions_are_verified_without_cudnn_unless_it_runs_more(monkeypatch, norm, is_on):
+    def case():
+        layers = [
+            nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), norm(8), nn.Conv2d(8, 8, 1), nn.Tanh())
+            for _ in range(4)
+        ]
+        images = torch.randn(3, 16, 8, 16, 16)
+        return nn.Sequential(*layers), images.__getitem__, lambda model, x: (model(x) - x).square().mean()
+
+    seen, fold = set(), fingerprint._fold
+    monkeypatch.setattr(fingerprint, "_fold", lambda t: seen.add(torch.backends.cudnn.enabled) or fold(t))
+    run = on_gpu(lean, case, optimizer=sgd, plan={"activation_checkpointing": {}})
+    assert seen == {is_on} and torch.backends.cudnn.enabled
+    assert run.trainer._controller.record.verification.status == "verified"
+    assert on_gpu(plain, case, optimizer=sgd).error(run) < 1e-2
