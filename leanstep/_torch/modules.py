@@ -8,6 +8,7 @@ import torch
 from leanstep.core.frames import OWN_PACKAGE
 
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+TRUNCATED_NORMAL = (torch.nn.init, "_no_grad_trunc_normal_")  # to patch; libraries hold the public one
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

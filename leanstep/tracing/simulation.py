@@ -2,8 +2,9 @@
 
 import gc
 import importlib
+import itertools
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from leanstep.tracing.cuda.kernels import cuda_kernels
 from leanstep.tracing.cuda.libraries import triton_kernels
 from leanstep.tracing.cuda.redirect import cuda_redirected
 from leanstep.tracing.executor import Executor
+from leanstep.tracing.patching import patched_in_thread
 from leanstep.tracing.pretrained import weights_not_loaded
 from leanstep.tracing.privacy import in_private
 from leanstep.tracing.proxies import Proxies
@@ -31,6 +33,7 @@ from leanstep.tracing.target import Target, target_for
 from leanstep.tracing.tracker import AllocationTracker
 
 LONGEST_STEP = 200_000  # operators in one forward pass, backward pass and update, views included
+_MOST_GUESSES = 20_000  # while a model is built: a check of each weight makes far fewer
 _OPERATORS_TO_BLAME_A_GUESS = 3
 _COPY_IF_SPARSE = frozenset({"t", "transpose", "permute"})
 
@@ -196,6 +199,7 @@ def _fake_mode(target: Target, executor: Executor, simulation: Simulation | None
     with ExitStack() as stack:
         stack.callback(fakes.release_touched_pages)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_without_redrawing())
         if target.is_cuda:
             stack.enter_context(cuda_redirected(simulation))
             stack.enter_context(quantized.cuda_branches())
@@ -206,11 +210,29 @@ def _fake_mode(target: Target, executor: Executor, simulation: Simulation | None
         yield
 
 
+def _without_redrawing() -> AbstractContextManager[None]:
+    """`trunc_normal_` draws until every value is within its bounds, which a guessed value may never be."""
+    real = getattr(*_torch.TRUNCATED_NORMAL)
+
+    def draw(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor if fakes.is_fake(tensor) else real(tensor, *args, **kwargs)
+
+    return patched_in_thread(*_torch.TRUNCATED_NORMAL, draw)
+
+
 @contextmanager
 def without_data(hardware: Hardware) -> Iterator[None]:
     """For building models and batches: large tensors come out fake, and small ones hold values."""
-    target = target_for(hardware)
-    executor = Executor(target, lambda text, uncertain_bytes: None, building=True)
+    target, guesses = target_for(hardware), itertools.count()
+
+    def assume(text: str, uncertain_bytes: int) -> None:
+        if next(guesses) > _MOST_GUESSES:
+            raise TraceError(
+                f"Building the model or its batch runs on and on with guessed values. {text}. "
+                "Plan on the device itself."
+            )
+
+    executor = Executor(target, assume, building=True)
     with weights_not_loaded(), _fake_mode(target, executor, None):
         yield
 

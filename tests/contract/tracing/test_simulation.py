@@ -344,3 +344,17 @@ def test_a_pretrained_model_is_built_from_its_configuration_alone(tmp_path):
     assert is_fake(model.get_input_embeddings().weight) and model.dtype is torch.bfloat16
     with pytest.raises(OSError):
         transformers.BertModel.from_pretrained(tmp_path)  # outside, the weights are needed again
+
+
+@pytest.mark.parametrize("building", [without_data, simulate_script])
+def test_weights_may_start_from_a_narrow_truncated_normal(building):
+    with building(H100):
+        large, small = (nn.init.trunc_normal_(torch.empty(n, n), 0, 0.02, -0.04, 0.04) for n in (1024, 16))
+        assert is_fake(large) and 0 < small.abs().max() <= 0.04
+
+
+def test_building_that_loops_on_guessed_values_is_refused(monkeypatch):
+    monkeypatch.setattr(simulation_module, "_MOST_GUESSES", 50)
+    with without_data(H100), pytest.raises(TraceError, match="runs on and on"):
+        while (torch.empty(1024, 1024).normal_(0, 0.02) > 0.1).any():
+            pass

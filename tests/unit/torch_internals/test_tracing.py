@@ -62,7 +62,9 @@ def test_the_patched_functions_are_still_the_ones_called():
     weight.grad = torch.ones(1)
     with _torch.patched(*_torch.FOREACH_DEVICES, lambda: calls.append("foreach") or []):
         torch.optim.SGD([weight]).step()
-    assert calls == ["backward", "foreach"]
+    with _torch.patched(*_torch.TRUNCATED_NORMAL, lambda *args, **kwargs: calls.append("draw")):
+        torch.nn.init.trunc_normal_(weight)
+    assert calls == ["backward", "foreach", "draw"]
 
 
 def test_writes_can_be_uncounted():
