@@ -254,7 +254,7 @@ class Selection:
         if self._waits_for_host and claims(plan, Resource.LAUNCHES):
             seconds /= _HOST_SURPRISE
         for strategy in strategies_of(plan):
-            seconds *= strategy.penalty * self._penalty(strategy.numerics(self._analysis))
+            seconds *= strategy.penalty_in(self._analysis) * self._penalty(strategy.numerics(self._analysis))
         if need <= room:
             self._fitting[plan] = seconds
         return Score(need, seconds, need <= room)

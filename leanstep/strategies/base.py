@@ -102,6 +102,10 @@ class Strategy:
         """Why this setting cannot be used on the workload; empty if it can."""
         return ""
 
+    def penalty_in(self, analysis: Analysis) -> float:
+        """The `penalty` of this setting."""
+        return self.penalty
+
     def resident_weights(self, analysis: Analysis) -> Collection[Tensor]:
         """Those that must stay on the device, whichever strategy is applied first."""
         return ()

@@ -31,6 +31,7 @@ from leanstep.units import format_size
 _OPERATORS = 7  # to bring one weight over for both passes
 _GOLDEN = (5**0.5 - 1) / 2
 _SMALLEST_SHARE = 0.01  # of a block's weights: norms and biases stay on the device
+_FROZEN_PENALTY = 1.04  # uploads alone hide behind arithmetic, and a step can still be retried
 
 
 class _Moved(NamedTuple):
@@ -102,6 +103,10 @@ class WeightStreaming(Strategy):
         moved = self._moved(analysis)
         largest = max((sum(map(size_of, weights)) for weights in moved.blocks.values()), default=0)
         return sum(map(size_of, moved.weights)) + (0 if self.prefetch else largest)
+
+    def penalty_in(self, analysis: Analysis) -> float:
+        is_trained = any(p.requires_grad for p in self._moved(analysis).weights)
+        return self.penalty if is_trained else _FROZEN_PENALTY
 
     def obstacle(self, analysis: Analysis) -> str:
         if analysis.ranks > 1:

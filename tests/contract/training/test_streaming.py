@@ -181,11 +181,13 @@ def test_a_tied_table_is_verified_against_a_plain_step_that_goes_block_by_block(
     assert verification.status == "verified" and "on the host" not in verification.detail
 
 
-def chosen(link, mib, rows, length):
-    """For a model of 1.2 GiB, whose two tables take 400 MiB each."""
+def chosen(link, mib, rows, length, *, depth=2, frozen=False):
+    """For a model whose two tables take 400 MiB each, and each layer about half of that."""
     hardware = replace(find_card("rtx 4090"), link_bandwidth=link)
     with without_data(hardware):
-        model, make_batch, loss_fn = models.language(51_200, 2048, 2, rows, length, tied=False)()
+        model, make_batch, loss_fn = models.language(51_200, 2048, depth, rows, length, tied=False)()
+    for parameter in model.parameters():
+        parameter.requires_grad_(not frozen or parameter.dim() == 1)
     planner = Planner(Workload(model, adamw(model), loss_fn, make_batch(0)), Backend(hardware), Options("no"))
     decision = planner.decide(Limits(mib * MIB), {})
     assert decision.fits
@@ -201,3 +203,8 @@ def test_the_host_updates_only_where_the_link_is_slow(link, by_host):
 def test_a_slow_link_gets_tiles_in_place_of_micro_batches():
     plan = chosen(1e9, 1000, 32, 256)
     assert "tiling" in plan and "gradient_accumulation" not in plan
+
+
+def test_frozen_weights_are_streamed_where_that_spares_slower_strategies():
+    assert "weight_streaming" in chosen(25e9, 2700, 1, 4096, depth=4, frozen=True)
+    assert "weight_streaming" not in chosen(25e9, 2700, 1, 1024, depth=4, frozen=True)
