@@ -21,6 +21,7 @@ from leanstep.core.resources import Resource
 from leanstep.runtime.blocks import Block, Forward
 from leanstep.runtime.hooks import Hooks, Layer
 from leanstep.strategies.base import Declined, Strategy, counted, require_host
+from leanstep.strategies.recomputation.blocks import recomputed_modules
 from leanstep.tracing.estimate import Estimate
 from leanstep.units import KIB
 
@@ -55,13 +56,20 @@ class ActivationOffload(Strategy):
         return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
-        chosen = self._blocks(analysis)
+        # Inside a recomputed block, these hooks would hide saved tensors from the recomputation's own.
+        around = recomputed_modules(hooks)
+
+        def outer(block: Block) -> Block:
+            found = around.get(block.named_modules()[0][1], block)
+            return found if block.modules() < found.modules() else block
+
+        chosen = list(dict.fromkeys(map(outer, self._blocks(analysis))))
         manager = _OffloadManager(hooks)
         hooks.around_pass.append(manager.micro_batch)
         for block in chosen:
             hooks.wrap(block, lambda forward: partial(manager.run, forward, True))
         # The block after the last one starts the fetching, and lets go of what has been sent.
-        for before, block in zip(analysis.blocks, analysis.blocks[1:], strict=False):
+        for before, block in pairwise(dict.fromkeys(map(outer, analysis.blocks))):
             if before in chosen and block not in chosen:
                 hooks.wrap(block, lambda forward: partial(manager.run, forward, False))
 

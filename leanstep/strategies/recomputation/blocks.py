@@ -63,9 +63,11 @@ def is_recomputed(hooks: Hooks, block: Block) -> bool:
     return any(isinstance(wrapper, _Recomputed) for wrapper in hooks.wrappers[block])
 
 
-def recomputed_modules(hooks: Hooks) -> set[nn.Module]:
-    """The modules inside blocks that are recomputed already."""
-    return {module for block in hooks.wrappers if is_recomputed(hooks, block) for module in block.modules()}
+def recomputed_modules(hooks: Hooks) -> dict[nn.Module, Block]:
+    """For each module inside blocks that are recomputed already, the largest of those."""
+    blocks = [block for block in hooks.wrappers if is_recomputed(hooks, block)]
+    blocks.sort(key=lambda block: len(block.modules()))
+    return {module: block for block in blocks for module in block.modules()}
 
 
 class Recomputation:

@@ -208,3 +208,13 @@ def test_a_slow_link_gets_tiles_in_place_of_micro_batches():
 def test_frozen_weights_are_streamed_where_that_spares_slower_strategies():
     assert "weight_streaming" in chosen(25e9, 2700, 1, 4096, depth=4, frozen=True)
     assert "weight_streaming" not in chosen(25e9, 2700, 1, 1024, depth=4, frozen=True)
+
+
+@pytest.mark.parametrize("outer", ["weight_streaming", "activation_checkpointing"])
+def test_offloading_a_part_of_a_recomputed_block_offloads_that_blocks_inputs(card, outer):
+    case = models.language(width=128, depth=3, rows=8, length=64)
+    plan = SLICES | {outer: {"blocks": ["layers.0", "layers.1"]}}
+    plan["activation_offload"] = {"blocks": ["layers.0.mlp", "layers.1.qkv", "layers.1.mlp"]}
+    run = lean(case, optimizer=adamw, plan=plan)
+    assert plain(case, optimizer=adamw).error(run) < 1e-4
+    assert set(plan) <= set(run.trainer.report().plan["strategies"])
