@@ -132,6 +132,8 @@ def measure(cell, peer, lock):
             "plan": record.decision.plan.to_dict()["strategies"],
             "recipe": summary(record.decision.plan),
             "predicted": predicted.peak_allocated_bytes,
+            # A replayed graph allocates nothing, so the counters of later steps miss its pool.
+            "allocated": max(found.peak_allocated_bytes for found in record.measured),
             "predicted_ms": round(1000 * (predicted.step_seconds or 0), 1),
             "verification": vars(record.verification),
         }
