@@ -359,7 +359,8 @@ def replaced_parameter():
 
 def parameter_listed_twice():
     model = stack()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    # On CUDA, torch's foreach kernel would update both entries at once, and lose some of either.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False)
     optimizer.param_groups[0]["params"] += model[1].parameters()
     return Job(model, optimizer=optimizer)
 
