@@ -13,6 +13,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from leanstep._torch.hooks import is_own_hook
 
 FOREACH_DEVICES = (sys.modules["torch.optim.optimizer"], "_get_foreach_kernels_supported_devices")  # to patch
+SCALE_COPY_ENTRY = (torch.amp.grad_scaler._MultiDeviceReplicator, "get")  # takes a scale to a device
 
 
 def _step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:

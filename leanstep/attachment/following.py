@@ -29,6 +29,7 @@ class Follower(PhaseDetector):
         self._loop, self._mode, self._patches = weakref.ref(loop), _Outside(self), ExitStack()
         self._patches.enter_context(self.following())
         self._patches.enter_context(intercepted((*entry, self._norm) for entry in _torch.TOTAL_NORM_ENTRIES))
+        self._patches.enter_context(intercepted([(*_torch.SCALE_COPY_ENTRY, self._copy_scale)]))
         # The loop's own compiled code must call these, and not trace them.
         self._uncompiled = torch.compiler.disable(lambda function, *args: function(*args))
 
@@ -81,6 +82,13 @@ class Follower(PhaseDetector):
                 for t in ([tensors] if isinstance(tensors, Tensor) else tensors)
             ]
         return real(tensors, norm_type, *args, **kwargs)
+
+    def _copy_scale(self, real: Any, owner: Any, device: torch.device) -> Tensor:
+        """`GradScaler` does not wait for its copy, and would unscale the host's gradients by stale memory."""
+        copy = real(owner, device)
+        if copy.is_cpu and (loop := self._loop()) is not None:
+            loop.plans.backend.synchronize()
+        return copy
 
     def _call(self, real: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.depth and (loop := self._loop()) and self.owner[1] != this_thread()[1]:

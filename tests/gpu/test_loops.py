@@ -78,6 +78,27 @@ def test_a_loop_clips_accumulates_evaluates_and_loads_with_tensors_on_the_host(p
     assert compared(train, "2GiB").strategies() >= PLANS[plan].keys()
 
 
+def test_a_grad_scaler_unscales_the_hosts_gradients_while_the_device_is_behind():
+    def train(budget):
+        model, seen = models.LanguageModel(4099, 256, 2).cuda(), Seen()
+        optimizer, scaler = plain.sgd(model), torch.amp.GradScaler(init_scale=1024, growth_interval=1)
+        if budget:
+            seen.lean = leanstep.attach(model, optimizer, budget, plan={"weight_streaming": {}})
+        with seen.weights_of(model):
+            for _ in range(3):
+                tokens = torch.randint(4099, (8, 128), device="cuda")
+                loss = F.cross_entropy(model(tokens).transpose(1, 2), tokens.roll(1, 1))
+                scaler.scale(loss).backward()
+                torch.cuda._sleep(10**8)
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                seen.log.append(loss.item())
+        return seen
+
+    assert "weight_streaming" in compared(train, "2GiB").strategies()
+
+
 def test_muon_with_adamw_is_offloaded_and_updated_during_backward():
     plan = {"lean_update": {}, "optimizer_offload": {}, "update_in_backward": {}}
     case = models.classifier(rows=256, width=256)

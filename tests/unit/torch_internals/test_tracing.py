@@ -67,6 +67,15 @@ def test_the_patched_functions_are_still_the_ones_called():
     assert calls == ["backward", "foreach", "draw"]
 
 
+def test_a_grad_scaler_takes_its_scale_to_the_gradients_through_one_method():
+    weight, scaler, devices = torch.nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu"), []
+    scaler.scale(weight.sum()).backward()
+    real = getattr(*_torch.SCALE_COPY_ENTRY)
+    with _torch.patched(*_torch.SCALE_COPY_ENTRY, lambda *args: devices.append(args[1]) or real(*args)):
+        scaler.unscale_(torch.optim.SGD([weight]))
+    assert set(devices) == {weight.device} and weight.grad == 1
+
+
 def test_writes_can_be_uncounted():
     tensor = torch.ones(1)
     with _torch.versions_kept([tensor]):
