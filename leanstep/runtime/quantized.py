@@ -4,6 +4,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -90,9 +91,14 @@ def saves_made_visible() -> Iterator[None]:
         for product in {getattr(functions, name, None) for name in _PRODUCTS} - {None}:
             if not hasattr(product.forward, "saves_visibly"):  # type: ignore[union-attr]
                 for name, wrap in (("forward", _saving), ("backward", _restoring)):
-                    method = staticmethod(wrap(getattr(product, name)))
-                    stack.enter_context(_torch.patched(product, name, method))
+                    stack.enter_context(_torch.patched(product, name, _method(wrap, getattr(product, name))))
         yield
+
+
+@cache
+def _method(wrap: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """The same object on every step, or each block would take it for new state and look for more."""
+    return staticmethod(wrap(function))
 
 
 def _saving(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -76,7 +76,7 @@ class Step:
 
     def _update(self, updater: Updater, carried: Carried) -> tuple[bool, Tensor | None]:
         workload, hooks, norm = self.workload, self.hooks, None
-        if hooks.placement.weights_on_host:
+        if any(weight.requires_grad for weight in hooks.placement.weights_on_host):
             updater.release()  # gradients on the host must have arrived
         scaler, reducer = hooks.scaler, hooks.reducer
         finite, too_low = True, False

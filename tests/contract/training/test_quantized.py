@@ -1,6 +1,7 @@
 """Quantized weights and optimizers that cannot be sliced, against a plain loop and the profiler."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import leanstep
 from leanstep.backends.backend import PREDICT_VARIABLE, Backend
 from leanstep.backends.present import detect
 from leanstep.core import tracer
+from leanstep.runtime.python_state import Follower
 from tests import models
 from tests.plain import adamw, lean, plain, row
 from tests.profiled import profiled_peak
@@ -184,3 +186,13 @@ def test_an_8_bit_weight_that_was_moved_without_its_alias_is_predicted_as_one_te
         return leanstep.plan(model, adamw(model), loss_fn, make_batch(0), gpu="t4").baseline.by_category
 
     assert peak(apart=True) == peak(apart=False)
+
+
+def test_a_settled_step_does_not_search_the_blocks_of_a_checkout_of_bitsandbytes_again(monkeypatch):
+    monkeypatch.setattr("leanstep.runtime.reach.users_bases", lambda kind: kind.__mro__[:1])
+    monkeypatch.setattr("leanstep.runtime.reach.is_users", lambda name: "bitsandbytes" in (name or ""))
+    case = adapted("nf4", **SMALL)
+    run = lean(case, steps=3, optimizer=adamw, plan={"activation_checkpointing": {}})
+    with mock.patch.object(Follower, "refresh") as refresh:
+        run.trainer.step(case()[1](3))
+    refresh.assert_not_called()
