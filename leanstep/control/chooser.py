@@ -129,7 +129,7 @@ class Chooser:
                 lessons.placed = lessons.placed.using(name, None)
         floor = Plan({**self.floor(planner, limits).strategies, **lessons.placed.strategies})
         if lessons.tightened is None or lessons.tightened >= limits.room:
-            return planner.decide(limits, lessons.excluded, floor)
+            return planner.decide(limits, lessons.excluded, floor, lessons.has_new_rates)
         # The tighter budget is only a guess, so it is no reason to lower the precision, or to give up.
         excluded = dict(lessons.excluded)
         if lessons.precision == "auto" and planner.fits(

@@ -321,7 +321,8 @@ class Controller:
                 logger.warning("leanstep: the step is slower than was predicted; planning again")
             if verdict.needs_room:
                 self.lessons.leave_room(decision.need)
-            backend.hardware = verdict.hardware or backend.hardware
+            if verdict.hardware is not None:
+                backend.hardware, self.lessons.has_new_rates = verdict.hardware, True
             self.lessons.prefer(verdict.plan, cached.record.elements)
             self.forget_plans()
 

@@ -23,6 +23,7 @@ class Lessons:
     given: Plan | None  # the user's plan, or one that is preferred, for as long as it serves
     preferred_for: int | None = None  # the elements of the batch that it is for, unless it is the user's
     tightened: int | None = None  # the budget to plan for, once a prediction has proved too low
+    has_new_rates: bool = False  # real steps have corrected them, so a cached plan may no longer be the best
     placed: Plan = field(default_factory=Plan)  # where state has been put, which later plans keep
     excluded: dict[str, str] = field(default_factory=dict)  # strategies, with the reason
     excluded_blocks: dict[str, str] = field(default_factory=dict)

@@ -34,7 +34,8 @@ def key_of(analysis: Analysis, limits: Limits, *others: Any) -> str:
     facts = (
         (__version__, torch.__version__),
         (hardware.name, hardware.operating_system, hardware.lacks, hardware.pinnable_bytes),
-        (_level(hardware.link_bandwidth, 2), _level(1 / hardware.seconds_per_operator, 2)),
+        # Measured rates differ between runs on one machine. Real steps tell if the plan suits them.
+        hardware.present or (hardware.link_bandwidth, hardware.seconds_per_operator),
         (_level(limits.room, 1.005), _level(host, 2)),  # what is free differs between runs
         (replace(analysis.options, explains=False), replace(analysis.traits, difference=0.0)),
         (workload.max_grad_norm is None, workload.on_gradients is None, workload.split_batch is None),

@@ -159,10 +159,13 @@ class Planner:
             return Declined("Looking for its settings ran out of memory.")
         return [[strategy.settings() for strategy in family] for family in candidates]
 
-    def decide(self, limits: Limits, barred: Mapping[str, str], floor: Plan | None = None) -> Decision:
+    def decide(
+        self, limits: Limits, barred: Mapping[str, str], floor: Plan | None = None, afresh: bool = False
+    ) -> Decision:
         """Find the fastest plan that fits, or else the smallest.
 
-        `floor` holds the placements that other batch shapes have made already.
+        `floor` holds the placements that other batch shapes have made already. A plan that is searched
+        for `afresh` takes the place of the cached one.
         """
         base = Plan({**self.base.strategies, **(floor or Plan()).strategies})
         base, expands = base.using(_EXPANDABLE, None), _EXPANDABLE in base
@@ -175,7 +178,7 @@ class Planner:
         if spacious := self._with_room(Plan({**base.strategies, **always.strategies}), limits, declined):
             return spacious
         key = cache.key_of(self.predictor.analysis, limits, base, expands, sorted(barred))
-        if (hint := cache.recall(key)) is not None:
+        if not afresh and (hint := cache.recall(key)) is not None:
             progress.say("checking the last run's plan")
             found = self.predictor.tried(partial(self._check_hint, hint, base, limits, declined))
             if isinstance(found, Decision) and found.fits:

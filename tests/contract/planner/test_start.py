@@ -6,16 +6,22 @@ import random
 import signal
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
 import leanstep
+from leanstep.backends.backend import Backend
+from leanstep.backends.present import detect
 from leanstep.core import progress
+from leanstep.core.options import Options
+from leanstep.planner.budget import Limits
 from leanstep.planner.planner import Planner
 from leanstep.planner.predictor import Predictor
 from leanstep.planner.selection import Selection
+from leanstep.runtime.workload import Workload
 
 BUDGET = 1_500_000
 
@@ -189,3 +195,16 @@ def test_a_long_wait_says_what_it_is_for_and_a_short_one_says_nothing(capsys, mo
 def test_the_cached_plan_outlasts_a_change_in_the_hosts_free_memory(cache, counted):
     searches = counted(Selection, "best")
     assert first_step(host_memory="90GiB") == first_step(host_memory="20GiB") and len(searches) == 1
+
+
+def test_the_cached_plan_outlasts_noise_in_measured_rates_but_not_their_correction(cache, counted):
+    searches, model = counted(Selection, "best"), stack()
+    workload = Workload(model, torch.optim.SGD(model.parameters(), lr=0.1), loss_fn, torch.randn(64, 32, 16))
+
+    def decide(slowdown, **options):
+        hardware = detect(torch.device("cpu"))
+        hardware = replace(hardware, seconds_per_operator=slowdown * hardware.seconds_per_operator)
+        return Planner(workload, Backend(hardware), Options("no")).decide(Limits(BUDGET), {}, **options)
+
+    assert decide(1).plan == decide(2).plan and len(searches) == 1
+    assert decide(2, afresh=True).fits and len(searches) == 2
