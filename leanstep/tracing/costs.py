@@ -23,6 +23,7 @@ _PRODUCTS = names(
     "mm addmm addmm_ bmm baddbmm baddbmm_ addbmm _addmm_activation _sparse_addmm",
     "mv addmv dot _grouped_mm _int_mm",
 )
+_CONVOLUTIONS = names("convolution convolution_backward")
 _NO_KERNEL = UNINITIALIZED | names("resize_ record_stream")
 _OVERWRITES = names("copy_ fill_ zero_ normal_ uniform_ bernoulli_ _foreach_zero_ _foreach_copy_")
 _GATHERS = names("embedding index index_select gather take nll_loss_forward nll_loss2d_forward")
@@ -115,16 +116,32 @@ def _slowdown(call: Call, results: list[Tensor]) -> float:
     if call.name in _PRODUCTS and not call.is_sparse and results[0].dim() > 1:
         matrices = [t for t in (*call.tensors, results[0]) if t.dim() > 1 and t.element_size() == 2]
         return 4.0 if any(max(t.stride()[-2:]) % 8 for t in matrices) else 1.0
-    return 1.0
+    return 2.6 if _is_depthwise(call) else 1.0
+
+
+def _is_depthwise(call: Call) -> bool:
+    return call.name in _CONVOLUTIONS and call["groups"] > 1 and call["weight"].shape[1] == 1
 
 
 def _idle_lanes(call: Call) -> float:
     """Some kernels cannot keep the memory busy, which costs like so much more traffic."""
     if call.name.startswith("native_layer_norm"):  # a block of threads takes each row, however short
-        shortest = 256 if "backward" in call.name else 512
-        return max(1.0, shortest / max(1, math.prod(call["normalized_shape"])))
-    is_depthwise = call.name in ("convolution", "convolution_backward") and call["groups"] > 1
-    return 2.5 if is_depthwise and call["weight"].shape[1] == 1 else 1.0
+        width = max(1, math.prod(call["normalized_shape"]))
+        return max(1.0, math.sqrt(256 / width) if "backward" in call.name else 448 / width)
+    if _is_depthwise(call):
+        return 2.5
+    if call.name in _CONVOLUTIONS:
+        if call["input"].shape[1] < 8:  # as an image's channels are, which tensor cores must pad
+            return 8.0
+        has_bias = call["bias"] is not None if call.name == "convolution" else call["output_mask"][2]
+        return 2.0 if has_bias else 1.0  # it takes a kernel of its own
+    return 1.3 if call.signature.is_pointwise and not _is_vectorized(call) else 1.0
+
+
+def _is_vectorized(call: Call) -> bool:
+    """Operands of one shape, order and type let a pointwise kernel load several elements at once."""
+    dense = (tensor for tensor in call.tensors if tensor.layout is torch.strided and tensor.dim())
+    return len({(tensor.shape, tensor.stride(), tensor.dtype) for tensor in dense}) <= 1
 
 
 def _kernels(call: Call, target: Target) -> int:
@@ -142,6 +159,8 @@ def _kernels(call: Call, target: Target) -> int:
 def _unit(call: Call, target: Target) -> Literal["fp32", "tf32", "half"]:
     if target.is_cuda and target.capability < (8, 0) and any(t.dtype is torch.bfloat16 for t in call.tensors):
         return "fp32"  # it is emulated
+    if target.is_cuda and _is_depthwise(call):
+        return "fp32"  # tensor cores have no channels to sum over
     if any(t.dtype in (torch.float16, torch.bfloat16, torch.int8) for t in call.tensors):
         return "half"
     uses_cudnn = call.name.startswith(("convolution", "_cudnn_rnn"))
@@ -161,7 +180,7 @@ def _flops(call: Call, results: list[Tensor]) -> float:
         return quantized.product_flops(call, results[0])
     if name == "sparse_sampled_addmm":
         return 2.0 * entries(call["self"]) * call["mat1"].shape[-1]
-    if name in ("convolution", "convolution_backward"):
+    if name in _CONVOLUTIONS:
         output = results[0] if name == "convolution" else call["grad_output"]
         positions = (call["input"] if call["transposed"] else output).numel()
         passes = 1 if name == "convolution" else sum(call["output_mask"][:2])

@@ -22,17 +22,20 @@ _REMAP_BYTES_PER_SECOND = 50e9  # giving memory back to the driver and taking it
 _PAGEABLE_BANDWIDTH = 10e9
 BOTH_WAYS = 0.7  # of the link's rate, while it also copies the other way. From offloaded updates on an H100
 _HOST, _UP, _DOWN = "<host>", "<up>", "<down>"
-# How many times longer than its arithmetic or its traffic a CUDA kernel takes, from profiles on an H100.
+# How many times as long as its arithmetic or its traffic a CUDA kernel takes, from profiles on Hopper.
 _SLOWDOWNS = (
     ("native_batch_norm", 6.0),
     ("batch_norm", 2.4),
     ("convolution", 2.8),
     ("rnn", 6.0),
     ("scaled_dot_product", 2.4),
-    ("layer_norm_backward", 2.6),
-    ("layer_norm", 1.4),
-    ("pool", 3.0),
-    ("softmax", 1.3),
+    ("layer_norm_backward", 3.4),
+    ("layer_norm", 1.6),
+    ("group_norm", 4.0),
+    ("pool2d_backward", 8.0),
+    ("pool", 5.0),
+    ("safe_softmax", 3.2),
+    ("softmax", 1.5),
     ("sum", 3.5),
     ("cat", 2.0),
     ("roll", 3.0),
