@@ -124,6 +124,8 @@ class MicroBatches:
 
 def _order(micro_batches: int, passes: Passes) -> list[tuple[int, int]]:
     """Which micro-batches to run, and how many each stands for. A simulation skips the repeats."""
+    if tracer.simulated() and passes.hooks.keeps_graphs:  # even the first adds to gradients that are there
+        return [(0, micro_batches)]
     if not tracer.simulated() or micro_batches < 3:
         return [(index, 1) for index in range(micro_batches)]
     reducer = passes.hooks.reducer
