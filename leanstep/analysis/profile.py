@@ -77,6 +77,7 @@ class ForwardProfile:
     has_own_checkpoints: bool = False
     has_own_backward: bool = False  # loss_fn itself accumulates gradients
     has_custom_functions: bool = False  # of autograd
+    has_grouped_convolutions: bool = False
     needs_values: str = ""  # an operator whose result's size depends on data, or that gives Python a number
     rebinds: str = ""  # an attribute, a variable or a container that the pass changes
     operators: set[str] = field(default_factory=set)
@@ -284,6 +285,8 @@ class _Watcher(_torch.TorchDispatchMode):
         name, numbers = _torch.op_name(op), [self.number(tensor) for tensor in inputs]
         profile.operators.add(name)
         profile.has_custom_functions |= _torch.in_custom_function()
+        if name == "convolution":
+            profile.has_grouped_convolutions |= _torch.named_arguments(op, args, kwargs)["groups"] > 1
         if _needs_values(op, name, inputs):
             profile.needs_values = name.strip("_")
         if "mm" in name and any(tensor.is_sparse and tensor.requires_grad for tensor in inputs):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from leanstep.analysis.analysis import Analysis
+from leanstep.analysis.profile import ForwardProfile
 from leanstep.analysis.splits import guess_axes
 from leanstep.backends.backend import Backend, size_of
 from leanstep.core import trees
@@ -30,7 +30,6 @@ from leanstep.strategies.registry import STRATEGIES, claimant, claims, strategie
 from leanstep.tracing.indices import CheckedIndices
 
 _SPLIT, _PRECISION = claimant(Resource.BATCH), claimant(Resource.PRECISION)
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _SHORT_AXIS = 128
 _QUICK_SECONDS = 0.05  # for a forward pass: verification runs about twenty
 _FULL_PRECISION = 2  # times the memory of a pass under autocast
@@ -105,7 +104,7 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
             profile = predictor.analysis.profile
             need = fixed + share * _FULL_PRECISION * max(0, profile.peak_bytes - weights)
             if need < room and share * profile.elapsed[-1] < _QUICK_SECONDS:
-                if _waits_for_cudnn(predictor.analysis):
+                if _waits_for_cudnn(profile):
                     yield replace(check, uses_cudnn=False)  # which may need more memory
                 yield check
         elif fixed < room and planner.fits(predictor.variant(plain, batch=sample, updates=False), room):
@@ -118,14 +117,13 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
         yield from (replace(check, reference_backend=host) for check in smallest[:1])
 
 
-def _waits_for_cudnn(analysis: Analysis) -> bool:
+def _waits_for_cudnn(profile: ForwardProfile) -> bool:
     """cuDNN takes seconds to build a grouped convolution for each new shape.
 
     Its norms and recurrent layers are other operators than torch's own, so they must be compared as they are.
     """
-    convolutions = (m for m in analysis.workload.model.modules() if isinstance(m, _CONVOLUTIONS))
-    has_others = any(name.startswith(("cudnn_", "_cudnn_")) for name in analysis.profile.operators)
-    return not has_others and any(module.groups > 1 for module in convolutions)
+    has_others = any(name.startswith(("cudnn_", "_cudnn_")) for name in profile.operators)
+    return profile.has_grouped_convolutions and not has_others
 
 
 def _elements(batch: Any) -> int:
