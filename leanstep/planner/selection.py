@@ -33,9 +33,8 @@ _MOST_TRACES = 24  # likewise, where each candidate is traced or run
 _LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of a plan that fits
 _CLOSE = 1.1  # a plan that is predicted to take less than this times the best's time may be the faster
 _POOL_GAPS = 120 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
-_HOST_SURPRISE = (
-    1.1  # a step that waits for the host is slowed by whatever else runs there, and a replay is not
-)
+_HOST_SURPRISE = 1.1  # whatever else runs on the host slows a step that waits for it, but not a replay
+_LINK_SURPRISE = 0.2  # the link's rate varies by this share, so a copy that seems hidden still has a cost
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
 _COMPILED_GAPS = 512 * MIB  # compiled code allocates in an order that no trace shows
@@ -253,8 +252,10 @@ class Selection:
         self._has_found |= need <= room
         if self._waits_for_host and claims(plan, Resource.LAUNCHES):
             seconds /= _HOST_SURPRISE
+        if outcome.host_bytes and self.planner.hardware.has_own_memory:
+            seconds += _LINK_SURPRISE * outcome.host_bytes / self.planner.hardware.link_bandwidth
         for strategy in strategies_of(plan):
-            seconds *= strategy.penalty_in(self._analysis) * self._penalty(strategy.numerics(self._analysis))
+            seconds *= strategy.penalty(self._analysis) * self._penalty(strategy.numerics(self._analysis))
         if need <= room:
             self._fitting[plan] = seconds
         return Score(need, seconds, need <= room)

@@ -39,7 +39,6 @@ class ActivationOffload(Strategy):
     lowers = frozenset({"activations"})
     uses_host = True
     layer = Layer.SAVED_TENSORS
-    penalty = 1.03
 
     blocks: list[str] | None = None  # None: every block that is found
 
@@ -54,6 +53,9 @@ class ActivationOffload(Strategy):
 
     def _blocks(self, analysis: Analysis) -> list[Block]:
         return analysis.blocks if self.blocks is None else list(map(analysis.block, self.blocks))
+
+    def penalty(self, analysis: Analysis) -> float:
+        return 1.03
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         # Inside a recomputed block, these hooks would hide saved tensors from the recomputation's own.

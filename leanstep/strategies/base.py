@@ -53,7 +53,6 @@ class Strategy:
     touches_gradients: ClassVar[bool] = True  # so verification must run it
     places_state: ClassVar[bool] = False  # undoing it means moving tensors, so all batch shapes share it
     helps_evaluation: ClassVar[bool] = False
-    penalty: ClassVar[float] = 1.0  # how much faster it must be to be preferred
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
@@ -102,9 +101,9 @@ class Strategy:
         """Why this setting cannot be used on the workload; empty if it can."""
         return ""
 
-    def penalty_in(self, analysis: Analysis) -> float:
-        """The `penalty` of this setting."""
-        return self.penalty
+    def penalty(self, analysis: Analysis) -> float:
+        """How much faster it must be to be preferred."""
+        return 1.0
 
     def resident_weights(self, analysis: Analysis) -> Collection[Tensor]:
         """Those that must stay on the device, whichever strategy is applied first."""

@@ -29,7 +29,6 @@ class GradientOffload(Strategy):
     claims = frozenset({Resource.GRADIENTS, Resource.GRADIENT_STORAGE})
     uses_host = True
     touches_gradients = False
-    penalty = 1.04  # the update cannot be retried
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
@@ -46,6 +45,9 @@ class GradientOffload(Strategy):
 
     def obstacle(self, analysis: Analysis) -> str:
         return why_gradients_stay(analysis)
+
+    def penalty(self, analysis: Analysis) -> float:
+        return 1.04  # the update cannot be retried
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_parts(analysis)

@@ -34,7 +34,6 @@ class OptimizerOffload(Strategy):
     uses_host = True
     touches_gradients = False
     places_state = True
-    penalty = 1.04  # the host must wait for the last copy of each step
 
     share: float = 1.0
     update_on_host: bool | None = None  # the weights and their gradients travel, in place of the state
@@ -66,6 +65,9 @@ class OptimizerOffload(Strategy):
                 moved[parameter] = min(copies, math.ceil(wanted / size_of(parameter)))
                 wanted -= moved[parameter] * size_of(parameter)
         return moved
+
+    def penalty(self, analysis: Analysis) -> float:
+        return 1.04  # the host must wait for the last copy of each step
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_parts(analysis)

@@ -24,7 +24,6 @@ class UpdateInBackward(Strategy):
     name = "update_in_backward"
     role = "graded"
     claims = frozenset({Resource.UPDATE_ORDER, Resource.GRADIENT_STORAGE})
-    penalty = 1.02  # a step that fails half-way cannot be retried
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
@@ -38,6 +37,9 @@ class UpdateInBackward(Strategy):
 
     def obstacle(self, analysis: Analysis) -> str:
         return _obstacle(analysis)
+
+    def penalty(self, analysis: Analysis) -> float:
+        return 1.02  # a step that fails half-way cannot be retried
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         require_parts(analysis)

@@ -30,7 +30,6 @@ class CudaGraphs(Strategy):
     layer = Layer.PASSES
     claims = frozenset({Resource.LAUNCHES})
     touches_gradients = False  # the first replay is compared with the pass itself
-    penalty = 1.02
 
     @classmethod
     def candidates(cls, analysis: Analysis) -> Sequence[Sequence[Self]]:
@@ -70,6 +69,9 @@ class CudaGraphs(Strategy):
             if not isinstance(split, Split) or split.rebinds or split.logs:
                 return f"{profile.rebinds} changes in the forward pass, and would not in a replay"
         return ""
+
+    def penalty(self, analysis: Analysis) -> float:
+        return 1.02
 
     def apply(self, hooks: Hooks, analysis: Analysis) -> None:
         hooks.keeps_graphs = True

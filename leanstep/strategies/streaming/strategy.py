@@ -31,6 +31,7 @@ from leanstep.units import format_size
 _OPERATORS = 7  # to bring one weight over for both passes
 _GOLDEN = (5**0.5 - 1) / 2
 _SMALLEST_SHARE = 0.01  # of a block's weights: norms and biases stay on the device
+_TRAINED_PENALTY = 1.1  # the model is no longer on the device between steps
 _FROZEN_PENALTY = 1.04  # uploads alone hide behind arithmetic, and a step can still be retried
 
 
@@ -55,7 +56,6 @@ class WeightStreaming(Strategy):
     layer = Layer.WEIGHTS
     helps_evaluation = True
     places_state = True
-    penalty = 1.1  # the model is no longer on the device between steps
 
     blocks: list[str] | None = None  # with the modules of embeddings and heads. None: all that are found
     prefetch: bool = True
@@ -104,9 +104,9 @@ class WeightStreaming(Strategy):
         largest = max((sum(map(size_of, weights)) for weights in moved.blocks.values()), default=0)
         return sum(map(size_of, moved.weights)) + (0 if self.prefetch else largest)
 
-    def penalty_in(self, analysis: Analysis) -> float:
-        is_trained = any(p.requires_grad for p in self._moved(analysis).weights)
-        return self.penalty if is_trained else _FROZEN_PENALTY
+    def penalty(self, analysis: Analysis) -> float:
+        weights = (p for block in self._chosen(analysis) for p in _weights(block, analysis))
+        return _TRAINED_PENALTY if any(p.requires_grad for p in weights) else _FROZEN_PENALTY
 
     def obstacle(self, analysis: Analysis) -> str:
         if analysis.ranks > 1:
