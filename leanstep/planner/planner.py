@@ -1,9 +1,10 @@
 """Decide on a plan for one workload and one set of limits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache as once
 from functools import cached_property, partial
+from itertools import chain
 
 from leanstep.backends.backend import Backend, size_of, why_measured
 from leanstep.core import progress
@@ -214,12 +215,10 @@ class Planner:
                 if not isinstance(offer, list):
                     return None
                 kind, analysis = STRATEGIES[name], self.predictor.analysis
-                if not any(settings in family for family in offer) and not any(
-                    settings == fallback.settings()
-                    for family in (*kind.fallbacks(analysis), *kind.last_resorts(analysis))
-                    for fallback in family
-                ):
-                    return None
+                if not _is_among(settings, chain(*offer)):
+                    others = chain(*kind.fallbacks(analysis), *kind.last_resorts(analysis))
+                    if settings not in (other.settings() for other in others):
+                        return None
         return self.check(hint, limits, declined) if all(name in hint for name in base.strategies) else None
 
     def is_excluded(self, name: str, declined: Mapping[str, Declined]) -> bool:
@@ -280,3 +279,10 @@ class Planner:
         least = smallest_cap(trace, self.hardware, expandable=expandable, above=cap)
         need = least + safety_margin(trace, self.hardware, int(1.04 * least))
         return replace(decision, need=max(need, room + 1))
+
+
+def _is_among(settings: Settings, offered: Iterable[Settings]) -> bool:
+    """Its blocks may come in any combination, since their order on offer follows measured rates."""
+    alike = [other for other in offered if other | {"blocks": None} == settings | {"blocks": None}]
+    blocks, known = settings.get("blocks"), {block for other in alike for block in other.get("blocks", ())}
+    return settings in alike or (isinstance(blocks, list) and bool(blocks) and known >= {*map(str, blocks)})

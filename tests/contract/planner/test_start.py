@@ -208,3 +208,14 @@ def test_the_cached_plan_outlasts_noise_in_measured_rates_but_not_their_correcti
 
     assert decide(1).plan == decide(2).plan and len(searches) == 1
     assert decide(2, afresh=True).fits and len(searches) == 2
+
+
+@pytest.mark.parametrize(("blocks", "searches"), [(["3", "1", "2"], 1), (["1", "2", "gone"], 2), (7, 2)])
+def test_a_cached_plan_may_have_its_blocks_in_another_combination(cache, counted, blocks, searches):
+    searched = counted(Selection, "best")
+    first_step()
+    (file,) = cache.iterdir()
+    hint = {"gradient_accumulation": {"micro_batch_size": 4}, "activation_checkpointing": {"blocks": blocks}}
+    file.write_text(json.dumps(hint))
+    first_step()
+    assert len(searched) == searches
