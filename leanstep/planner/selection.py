@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 from leanstep.analysis.analysis import Analysis
+from leanstep.backends.backend import size_of
 from leanstep.core import progress
 from leanstep.core.faults import logger
 from leanstep.core.hardware import Hardware
@@ -34,7 +35,7 @@ _LARGE_STEP = 7_000  # operators. Such a step is recorded again only for want of
 _CLOSE = 1.1  # a plan that is predicted to take less than this times the best's time may be the faster
 _POOL_GAPS = 120 * MIB  # in the pool of CUDA graphs, whose pages cannot be handed back and mapped anew
 _HOST_SURPRISE = 1.1  # whatever else runs on the host slows a step that waits for it, but not a replay
-_LINK_SURPRISE = 0.2  # the link's rate varies by this share, so a copy that seems hidden still has a cost
+_LINK_SURPRISE = 0.2  # busy both ways, the link varies by this share, so hidden optimizer state still costs
 _MOST_CHECKS = 6
 _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget and besides
 _COMPILED_GAPS = 512 * MIB  # compiled code allocates in an order that no trace shows
@@ -82,6 +83,10 @@ def _without_ruled_out(plan: Plan) -> Plan:
 
 def _operators(trace: Trace) -> int:
     return sum(type(event) is Operator for event in trace.events[last_step(trace.events) :])
+
+
+def _state_bytes(analysis: Analysis) -> float:
+    return analysis.traits.state_copies * sum(map(size_of, analysis.profile.gradient_order))
 
 
 class Selection:
@@ -253,7 +258,8 @@ class Selection:
         if self._waits_for_host and claims(plan, Resource.LAUNCHES):
             seconds /= _HOST_SURPRISE
         if outcome.host_bytes and self.planner.hardware.has_own_memory:
-            seconds += _LINK_SURPRISE * outcome.host_bytes / self.planner.hardware.link_bandwidth
+            state = min(outcome.host_bytes, self._analysis.fact(_state_bytes))
+            seconds += _LINK_SURPRISE * state / self.planner.hardware.link_bandwidth
         for strategy in strategies_of(plan):
             seconds *= strategy.penalty(self._analysis) * self._penalty(strategy.numerics(self._analysis))
         if need <= room:

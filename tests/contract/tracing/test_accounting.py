@@ -161,7 +161,8 @@ def test_traffic_and_waiting():
         matrix = torch.empty(1024, 1024)
         (matrix + matrix[0].expand(1024, -1)).t().mul_(2).sum().item()
     trace = simulation.trace()
-    assert operators(trace, "add")[0].bytes_moved == 2 * matrix.nbytes + 4096
+    # A broadcast row is read once, but keeps the kernel from loading several elements at a time.
+    assert operators(trace, "add")[0].bytes_moved == int(1.3 * (2 * matrix.nbytes + 4096))
     assert operators(trace, "mul_")[0].bytes_moved == 2 * matrix.nbytes
     assert operators(trace, "t")[0].kernels == 0 and operators(trace, "_local_scalar_dense")[0].syncs
     assert not any(getattr(event, "syncs", False) for event in trace_of(workload_of(), H100).events)
