@@ -13,6 +13,7 @@ from leanstep.analysis.dry_run import DryRun
 from leanstep.analysis.partition import Partitioner
 from leanstep.analysis.profile import ForwardProfile, profile_forward
 from leanstep.analysis.splits import Unsplittable, find_split
+from leanstep.backends.backend import size_of
 from leanstep.core.options import Options
 from leanstep.runtime.blocks import Block
 from leanstep.runtime.hooks import Hooks
@@ -67,6 +68,16 @@ class Analysis:
             trace = run.trace()
         profile.peak_bytes = peak_bytes(trace, self.hardware) + trace.uncertain_bytes
         return profile
+
+    @cached_property
+    def trained_bytes(self) -> int:
+        """Of the weights that get a gradient."""
+        return sum(map(size_of, self.profile.gradient_order))
+
+    @property
+    def state_bytes(self) -> float:
+        """Of the optimizer's state for those weights."""
+        return self.trained_bytes * self.traits.state_copies
 
     @cached_property
     def partitioner(self) -> Partitioner:

@@ -6,7 +6,7 @@ from functools import cache as once
 from functools import cached_property, partial
 from itertools import chain
 
-from leanstep.backends.backend import Backend, size_of, why_measured
+from leanstep.backends.backend import Backend, why_measured
 from leanstep.core import progress
 from leanstep.core.errors import TraceError, UsageError
 from leanstep.core.faults import first_sentence, is_out_of_memory, tolerate
@@ -194,9 +194,11 @@ class Planner:
         analysis, traits = self.predictor.analysis, self._traits
         if traits.unsliceable or not self.options.train:
             return None
-        trained = sum(map(size_of, analysis.profile.gradient_order))
         copies = 1 + traits.state_copies + traits.shared_temporaries + traits.single_temporaries
-        need = 2 * int(analysis.profile.peak_bytes + copies * trained) + _SEGMENTS * self.hardware.is_gpu
+        need = (
+            2 * int(analysis.profile.peak_bytes + copies * analysis.trained_bytes)
+            + _SEGMENTS * self.hardware.is_gpu
+        )
         if need > limits.room or any(kind.uses_host for kind in strategies_of(plan)):
             return None
         for name, kind in STRATEGIES.items():

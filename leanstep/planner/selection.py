@@ -6,7 +6,6 @@ from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
 from leanstep.analysis.analysis import Analysis
-from leanstep.backends.backend import size_of
 from leanstep.core import progress
 from leanstep.core.faults import logger
 from leanstep.core.hardware import Hardware
@@ -83,10 +82,6 @@ def _without_ruled_out(plan: Plan) -> Plan:
 
 def _operators(trace: Trace) -> int:
     return sum(type(event) is Operator for event in trace.events[last_step(trace.events) :])
-
-
-def _state_bytes(analysis: Analysis) -> float:
-    return analysis.traits.state_copies * sum(map(size_of, analysis.profile.gradient_order))
 
 
 class Selection:
@@ -258,7 +253,7 @@ class Selection:
         if self._waits_for_host and claims(plan, Resource.LAUNCHES):
             seconds /= _HOST_SURPRISE
         if outcome.host_bytes and self.planner.hardware.has_own_memory:
-            state = min(outcome.host_bytes, self._analysis.fact(_state_bytes))
+            state = min(outcome.host_bytes, self._analysis.state_bytes)
             seconds += _LINK_SURPRISE * state / self.planner.hardware.link_bandwidth
         for strategy in strategies_of(plan):
             seconds *= strategy.penalty(self._analysis) * self._penalty(strategy.numerics(self._analysis))

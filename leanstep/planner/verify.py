@@ -93,7 +93,7 @@ def _checks(planner: Planner, decision: Decision, batch: Any, backend: Backend) 
     plain = Plan({name: s for name, s in plan.strategies.items() if not STRATEGIES[name].touches_gradients})
     whole, later = _elements(predictor.workload.batch), []
     weights = sum(map(size_of, predictor.workload.parameters()))
-    fixed = weights + sum(map(size_of, predictor.analysis.profile.gradient_order))
+    fixed = weights + predictor.analysis.trained_bytes
     for sample, words, is_shortened in _samples(planner, plan, batch):
         check = _Check(planner, plan, plain, sample, words, backend, backend, is_shortened)
         share = _elements(sample) / whole

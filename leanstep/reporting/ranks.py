@@ -1,7 +1,6 @@
 """What a report says of a job with several ranks, and how many cards a model needs."""
 
 from leanstep.analysis.ranks import rank_caveats
-from leanstep.backends.backend import size_of
 from leanstep.core.figures import Finding
 from leanstep.core.resources import Resource
 from leanstep.planner.decision import Decision
@@ -52,8 +51,7 @@ def _fewest_ranks(planner: Planner, decision: Decision) -> Finding | None:
     if not claims(plan, Resource.REDUCTION):
         return None
     peaks: dict[int, int] = {}
-    state = sum(map(size_of, analysis.profile.gradient_order)) * analysis.traits.state_copies
-    shared = replica_bytes(analysis) + state
+    shared = replica_bytes(analysis) + analysis.state_bytes
     low, high, count = 0, None, planner.options.ranks
     try:
         while high is None or high - low > 1:

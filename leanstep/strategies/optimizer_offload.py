@@ -91,8 +91,7 @@ class OptimizerOffload(Strategy):
         self._place(estimate, analysis)
 
     def describe(self, analysis: Analysis) -> str:
-        whole = sum(map(size_of, analysis.profile.gradient_order)) * analysis.traits.state_copies
-        moved = self.estimated_saving(analysis)
+        moved, whole = self.estimated_saving(analysis), analysis.state_bytes
         where = ", which updates those weights" if self.update_on_host else ""
         return f"Keeps {format_size(moved)} of {format_size(whole)} of optimizer state on the host{where}."
 
