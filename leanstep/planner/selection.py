@@ -1,6 +1,6 @@
 """Searches on estimates, traces the winner, and corrects the estimates by what the trace shows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
@@ -12,13 +12,13 @@ from leanstep.core.hardware import Hardware
 from leanstep.core.plans import Plan, Settings
 from leanstep.core.resources import Resource
 from leanstep.core.trace import Operator, Trace
+from leanstep.planner.all_on import SLIGHT, all_on, without_ruled_out
 from leanstep.planner.budget import Limits
 from leanstep.planner.decision import Decision
 from leanstep.planner.predictor import Outcome
 from leanstep.planner.search import NEVER, Choice, Score, Search
 from leanstep.planner.sharding import search_across_ranks
 from leanstep.strategies.base import Declined, Strategy
-from leanstep.strategies.build import conflict
 from leanstep.strategies.registry import STRATEGIES, claims, only, strategies_of, without
 from leanstep.tracing.allocator import reserved_bytes
 from leanstep.tracing.footprint import safety_margin
@@ -40,7 +40,6 @@ _GAPS, _LEAST_GAPS = 0.02, 80 * MIB  # the allocator's, as a share of the budget
 _COMPILED_GAPS = 512 * MIB  # compiled code allocates in an order that no trace shows
 _WORTH_A_CHECK = 0.985  # of the best checked plan's cost
 _POOR_ESTIMATE = 0.1  # of the budget: after such an error, every candidate is traced
-_SLIGHT = 0.04  # of the budget
 _SLIGHT_DELAY = 0.04  # of a step
 _WORTH_A_FORWARD_PASS = 1.3
 # How much faster a plan must be to be worth a change in numerics. The CPU is where people compare
@@ -51,33 +50,6 @@ _PENALTIES = {"other_random_draws": (1.03, 2.0), "lower_precision": (1.1, 4.0), 
 def gaps(hardware: Hardware, limits: Limits) -> int:
     """What the allocator is expected to lose between tensors."""
     return hardware.is_cuda * int(limits.room * _GAPS + min(_LEAST_GAPS, limits.room / 20))
-
-
-def all_on(planner: "Planner", plan: Plan, declined: Mapping[str, Declined], limits: Limits) -> Plan:
-    """The plan, with each strategy that it can take at its strongest."""
-    analysis = planner.predictor.analysis
-    for name, kind in STRATEGIES.items():
-        offer = None if kind.role in ("fixed", "exclusive") else declined.get(name) or planner.offer(name)
-        if not offer or isinstance(offer, Declined):
-            continue
-        family = [kind.from_settings(settings) for settings in offer[0]]
-        if Resource.OPERATOR_ORDER in kind.claims:  # tiny tiles are slow, and save little more
-            enough = family[-1].estimated_saving(analysis) - _SLIGHT * limits.room
-            family = [next(level for level in family if level.estimated_saving(analysis) >= enough)]
-        strategies = strategies_of(trial := _without_ruled_out(plan.using(name, family[-1].settings())))
-        if not any(conflict(strategy, strategies) for strategy in strategies):
-            plan = trial
-    return plan
-
-
-def _without_ruled_out(plan: Plan) -> Plan:
-    """What costs nothing is taken first, and must not stand in the way of tiles, which save more."""
-    for name, settings in plan.strategies.items():
-        if STRATEGIES[name].role == "zero_cost":
-            needs = STRATEGIES[name].from_settings(settings).needs()
-            if Resource.OPERATOR_ORDER in needs and claims(plan, Resource.OPERATOR_ORDER):
-                plan = plan.using(name, None)
-    return plan
 
 
 def _operators(trace: Trace) -> int:
@@ -114,7 +86,7 @@ class Selection:
             progress.say("searching for a plan")
             self._has_found = False
             find = partial(search_across_ranks, self) if self._analysis.ranks > 1 else self.search
-            plan = _without_ruled_out(find(base, self._declined))
+            plan = without_ruled_out(find(base, self._declined))
             costs = [self.score(done).cost for done, found in self._checked.items() if found and found.fits]
             if plan in self._checked or (costs and self.score(plan).cost > _WORTH_A_CHECK * min(costs)):
                 break
@@ -157,7 +129,7 @@ class Selection:
         if plan not in self._checked:
             found = self._predictor.tried(partial(self._judge, plan))
             least = min((decision.need for decision in self._checked.values() if decision), default=NEVER)
-            if isinstance(found, Decision) and (found.fits or found.need < (1 - _SLIGHT) * least):
+            if isinstance(found, Decision) and (found.fits or found.need < (1 - SLIGHT) * least):
                 self._checked[plan] = found
 
     def _judge(self, plan: Plan) -> Decision:
@@ -230,7 +202,7 @@ class Selection:
     def score(self, plan: Plan, spare: int = 0) -> Score:
         """`spare` is to be left free."""
         if (plan, spare) not in self._scores:
-            self._scores[plan, spare] = self._score(_without_ruled_out(plan), self.limits.room - spare)
+            self._scores[plan, spare] = self._score(without_ruled_out(plan), self.limits.room - spare)
         return self._scores[plan, spare]
 
     def _score(self, plan: Plan, room: int) -> Score:

@@ -9,11 +9,12 @@ from leanstep.core import trees
 from leanstep.core.figures import Finding
 from leanstep.core.resources import Resource
 from leanstep.core.trace import Allocation, Release, Trace
+from leanstep.planner.all_on import all_on
 from leanstep.planner.decision import Decision
 from leanstep.planner.planner import Planner
 from leanstep.planner.predictor import Outcome
 from leanstep.planner.search import NEVER
-from leanstep.planner.selection import all_on, gaps
+from leanstep.planner.selection import gaps
 from leanstep.runtime.splitting import Split
 from leanstep.strategies.registry import claims, without
 from leanstep.tracing.context import resized
